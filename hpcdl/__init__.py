@@ -1,0 +1,14 @@
+"""Take a deep-learning job from a laptop to any batch cluster with one command."""
+
+from importlib import import_module
+
+# Loaded on first use: every command imports this file, and most need no torch.
+_PUBLIC = {
+    "load_net": "hpcdl.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)

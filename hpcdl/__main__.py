@@ -1,0 +1,3 @@
+from hpcdl.cli.app import main
+
+main()

@@ -1,0 +1,48 @@
+"""The `hpcdl` command: its subcommands, and what becomes of an error."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from hpcdl.errors import reported_errors
+
+# Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
+COMMANDS: list[str] = [
+]
+
+
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+) -> None:
+    """Take a deep-learning job from a laptop to any batch cluster with one command."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """The whole command, or for a quick start just the subcommand `only`."""
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name in [only] if only in COMMANDS else COMMANDS:
+        command = import_module(f"hpcdl.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    ours = arguments.index("--") if "--" in arguments else len(arguments)
+    if "--debug" in arguments[:ours]:  # accepted anywhere, and passed on to the ranks
+        arguments.remove("--debug")
+        os.environ["HPCDL_DEBUG"] = "1"
+    with reported_errors():
+        build_app(arguments[0] if arguments else None)(arguments, prog_name="hpcdl")

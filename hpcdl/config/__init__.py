@@ -1,0 +1,1 @@
+"""Solver, net and site files as validated, typed values."""

@@ -1,0 +1,1 @@
+"""Collectives behind one small interface: Horovod and torch.distributed."""

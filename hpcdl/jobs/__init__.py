@@ -1,0 +1,1 @@
+"""Request + site -> script; stage, submit, status, cancel, diagnose."""

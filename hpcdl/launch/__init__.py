@@ -1,0 +1,1 @@
+"""Inside an allocation: hosts -> placement -> ranks; supervise, stop."""

@@ -1,0 +1,1 @@
+"""Layer description + input shapes -> nn.Module; weights in and out."""

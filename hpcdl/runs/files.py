@@ -1,0 +1,65 @@
+"""Whole files on a shared file system: written aside, synced and renamed."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpcdl.errors import HpcdlError
+
+FORMAT = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed."""
+    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    try:
+        yield aside
+        _sync(aside)
+        aside.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise HpcdlError(
+            f"cannot write {path}: {error.strerror or error}. "
+            "Check the free space, your quota and the folder's permissions."
+        ) from error
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as aside:
+        aside.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The record, or None if there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        raise HpcdlError(f"cannot read {path}: {error}.") from error
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise HpcdlError(f"{path} was not written by hpcdl: it has no 'format' number.")
+    if record["format"] > FORMAT:
+        raise HpcdlError(f"{path} was written by a newer hpcdl. Upgrade to read it.")
+    return record
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

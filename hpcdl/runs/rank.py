@@ -1,0 +1,85 @@
+"""A rank's environment: where the launcher and the program it starts meet."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+RUN_DIR = "HPCDL_RUN_DIR"
+DEADLINE = "HPCDL_DEADLINE"  # Unix time at which the job is killed
+GRACE = "HPCDL_GRACE"  # seconds before the deadline at which to stop, if the user chose them
+ATTEMPT = "HPCDL_ATTEMPT"
+ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
+GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all in CUDA_VISIBLE_DEVICES; 0 means the CPU
+HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
+
+# Rank, size, local rank and local size, by launcher. Slurm's batch shell has SLURM_PROCID
+# too, but only a step has SLURM_STEP_NUM_TASKS.
+_LAUNCHER_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+)
+
+
+@dataclass(frozen=True)
+class Position:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def launched_position() -> Position | None:
+    """This process's place among the ranks, or None if no launcher started it."""
+    for names in _LAUNCHER_VARIABLES:
+        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
+        if rank.isdigit() and size.isdigit():
+            return Position(
+                int(rank),
+                int(size),
+                int(local_rank) if local_rank.isdigit() else 0,
+                int(local_size) if local_size.isdigit() else 1,
+            )
+    return None
+
+
+def deadline() -> float | None:
+    return _number(DEADLINE)
+
+
+def grace_seconds() -> float | None:
+    return _number(GRACE)
+
+
+def attempt() -> int:
+    return int(_number(ATTEMPT) or 1)
+
+
+def _number(name: str) -> float | None:
+    value = os.environ.get(name)
+    return float(value) if value else None
+
+
+_last_beat = 0.0
+
+
+def heartbeat() -> None:
+    """Tell the stall timeout that this rank is getting on. Cheap enough for every step."""
+    global _last_beat
+    now = time.monotonic()
+    if now - _last_beat < 0.1 or HEARTBEAT_FD not in os.environ:
+        return
+    _last_beat = now
+    descriptor, inode = map(int, os.environ[HEARTBEAT_FD].split(":"))
+    with suppress(OSError):
+        # A child process inherits the variable, but may have another file under that number.
+        if os.fstat(descriptor).st_ino == inode:
+            os.write(descriptor, b".")

@@ -1,0 +1,1 @@
+"""One module a scheduler: build commands, parse replies, read its allocation."""

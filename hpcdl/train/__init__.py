@@ -1,0 +1,1 @@
+"""The training loop, update rules, parallel strategies, snapshots and tests."""

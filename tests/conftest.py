@@ -1,0 +1,46 @@
+import importlib.util
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import SHARED, require
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_HOSTFILE")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("shared"):
+        require(SHARED.is_dir(), "needs the reference files in ../shared")
+    if item.get_closest_marker("horovod"):
+        installed = importlib.util.find_spec("horovod") and shutil.which("mpirun")
+        require(installed, "needs Horovod: run `hpcdl setup horovod`")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own folder and home, and reaches no cluster that it did not start."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(SCHEDULER_VARIABLES):
+            monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    for kind in ("CONFIG", "CACHE", "DATA", "STATE"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
+    monkeypatch.setenv("HPCDL_SITE", "local")
