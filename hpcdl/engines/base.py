@@ -1,0 +1,136 @@
+"""What the trainer needs from a communication library: three collectives, counted and timed."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcdl.errors import HpcdlError
+from hpcdl.runs.rank import Position
+
+Pending = Callable[[], object]  # call it to wait for the collective
+
+
+class PeerLostError(HpcdlError):
+    """Another rank failed. This one only noticed."""
+
+
+@dataclass
+class Traffic:
+    """One rank's totals. Bytes are payload; a sum of B bytes sends 2B(n-1)/n, as a ring does."""
+
+    bytes_sent: int = 0
+    wait_seconds: float = 0.0  # blocked in collectives: what overlaps with compute is not here
+
+
+class Engine(ABC):
+    """All ranks call the same collectives in the same order, on contiguous tensors."""
+
+    name: str
+
+    def __init__(self, position: Position, device: torch.device) -> None:
+        self.rank = position.rank
+        self.size = position.size
+        self.device = device
+        self.traffic = Traffic()
+
+    @abstractmethod
+    def _start_sum(self, tensor: Tensor) -> Pending: ...
+
+    @abstractmethod
+    def _broadcast(self, tensor: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leave in good order. Only for when every rank is known to be doing the same."""
+
+    def start_sum(self, tensor: Tensor) -> Pending:
+        """Begin to replace `tensor` by its sum over the ranks. Finish with `wait`."""
+        self.traffic.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+        with self._communicating():
+            return self._start_sum(tensor)
+
+    def wait(self, pending: Pending) -> None:
+        with self._communicating():
+            pending()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        self.wait(self.start_sum(tensor))
+        return tensor
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        if self.rank == root:
+            self.traffic.bytes_sent += tensor.nbytes * (self.size - 1)
+        with self._communicating():
+            self._broadcast(tensor, root)
+
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Cut a flat tensor into `sent[r]` elements for each rank r; join what comes back."""
+        self.traffic.bytes_sent += (tensor.numel() - sent[self.rank]) * tensor.element_size()
+        with self._communicating():
+            return self._all_to_all(tensor, list(sent), list(received))
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return self.sum(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
+
+    def gather_numbers(self, number: float) -> list[float]:
+        """Every rank's number, by rank."""
+        return self.sum_numbers([number if rank == self.rank else 0 for rank in range(self.size)])
+
+    def barrier(self) -> None:
+        self.sum_numbers([0])
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's value on every rank. It travels as JSON, so nothing is unpickled."""
+        encoded = json.dumps(value).encode() if self.rank == 0 else b""
+        (length,) = self.sum_numbers([len(encoded)])
+        buffer = torch.frombuffer(bytearray(encoded.ljust(int(length))), dtype=torch.uint8)
+        buffer = buffer.to(self.device)
+        self.broadcast(buffer)
+        return json.loads(bytes(buffer.tolist()))
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise PeerLostError(
+                f"rank {self.rank} lost contact with another rank, whose log has the cause. "
+                f"({self.name}: {reason})"
+            ) from error
+        finally:
+            self.traffic.wait_seconds += time.perf_counter() - started
+
+
+class SoloEngine(Engine):
+    """One rank, which needs no library."""
+
+    name = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(Position(), device)
+
+    def _start_sum(self, tensor: Tensor) -> Pending:
+        return lambda: None
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        pass
+
+    def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return tensor
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,75 @@
+"""Collectives through Horovod, over MPI or NCCL."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcdl.engines.base import Engine, Pending
+from hpcdl.errors import HpcdlError
+from hpcdl.runs.rank import Position
+
+
+def import_horovod() -> Any:
+    """`horovod.torch`, or an error that says why it is no use."""
+    try:
+        with redirect_stdout(sys.stderr):  # where it reports a missing extension
+            import horovod.torch as hvd
+        if not hasattr(hvd, "init"):
+            raise ImportError("its PyTorch extension is missing")
+    except Exception as error:  # it has a class of its own for another torch version
+        raise HpcdlError(
+            f"Horovod does not work here ({error}). "
+            "Run `hpcdl setup horovod`, or use --engine torch."
+        ) from error
+    return hvd
+
+
+class HorovodEngine(Engine):
+    name = "horovod"
+
+    def __init__(self, position: Position, device: torch.device) -> None:
+        # Gradients arrive in buckets already. Horovod would merge them by their timing, which
+        # changes the order of additions from run to run.
+        os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+        self._hvd = hvd = import_horovod()
+        hvd.init()
+        if hvd.size() != position.size:
+            raise HpcdlError(
+                f"{position.size} ranks were started, but Horovod sees {hvd.size()}. Start them "
+                "with the mpirun of the MPI that it was built for, or use --engine torch."
+            )
+        super().__init__(Position(hvd.rank(), hvd.size()), device)
+        self._names_in_use: set[str] = set()
+
+    def _start_sum(self, tensor: Tensor) -> Pending:
+        # A name that comes back every step with the same size skips Horovod's negotiation.
+        name = f"sum.{tensor.dtype}.{tensor.numel()}"
+        while name in self._names_in_use:
+            name += "+"
+        self._names_in_use.add(name)
+        handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
+        return partial(self._finish, handle, name)
+
+    def _finish(self, handle: int, name: str) -> None:
+        self._hvd.synchronize(handle)
+        self._names_in_use.remove(name)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        as_bytes = tensor.view(-1).view(torch.uint8)  # Horovod refuses bool and bf16
+        self._hvd.broadcast_(as_bytes, root)
+
+    def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        splits = torch.tensor(sent, dtype=torch.int32) * tensor.element_size()
+        output: Tensor
+        output, _ = self._hvd.synchronize(
+            self._hvd.alltoall_async(tensor.view(torch.uint8), splits)
+        )
+        return output.view(tensor.dtype)
+
+    def close(self) -> None:
+        self._hvd.shutdown()

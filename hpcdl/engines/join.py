@@ -1,0 +1,106 @@
+"""Become one of the ranks: choose the device and the engine, and leave again without hanging."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import NoReturn
+
+import torch
+
+from hpcdl.engines.base import Engine, PeerLostError, SoloEngine
+from hpcdl.engines.horovod_engine import HorovodEngine, import_horovod
+from hpcdl.engines.torch_engine import TorchEngine
+from hpcdl.errors import EXIT_FAILED, HpcdlError, InputError, reported_errors, suggest, warn
+from hpcdl.runs import rank as environment
+from hpcdl.runs.rank import Position
+
+ENGINES = ("auto", "horovod", "torch")
+_MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
+# A rank that only lost its peer ends later than the peer, so that the right one is blamed.
+_BYSTANDER_DELAY_SECONDS = 1.5
+
+
+def select_device(gpus: int, local_rank: int) -> torch.device:
+    """This rank's device, given the number of GPUs that its node was granted."""
+    if gpus == 0:
+        return torch.device("cpu")
+    if (visible := torch.cuda.device_count() if torch.cuda.is_available() else 0) < gpus:
+        cause = (
+            f"CUDA sees {visible} (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')})"
+            if torch.version.cuda or torch.version.hip
+            else f"torch {torch.__version__} was built without CUDA"
+        )
+        raise HpcdlError(
+            f"this job is to use {gpus} GPU{'s' * (gpus > 1)}, but {cause}. Install a CUDA build "
+            "of torch and check the node's driver, or ask for the CPU with --cpu."
+        )
+    device = torch.device("cuda", local_rank % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
+def granted_gpus() -> int | None:
+    """What hpcdl's launcher granted on this node; None under another launcher."""
+    granted = os.environ.get(environment.GPUS)
+    return int(granted) if granted else None
+
+
+@contextmanager
+def joined(engine: str = "auto", gpus: int = 0) -> Iterator[Engine]:
+    """This process as a rank. If the block fails among several ranks, the process ends there."""
+    position = environment.launched_position() or Position()
+    try:
+        environment.heartbeat()
+        device = select_device(gpus, position.local_rank)
+        chosen = _choose(engine)
+        opened: Engine
+        if position.size == 1:
+            opened = SoloEngine(device)
+        else:
+            opened = (HorovodEngine if chosen == "horovod" else TorchEngine)(position, device)
+        environment.heartbeat()
+        yield opened
+        opened.barrier()  # mpirun kills the rest when one rank exits with 75
+        opened.close()
+    except Exception as error:
+        if position.size == 1:
+            raise
+        _end_now(error)
+
+
+def _choose(engine: str) -> str:
+    if engine == "auto":
+        engine = os.environ.get(environment.ENGINE, "auto")
+    if engine not in ENGINES:
+        raise InputError(f"--engine: there is no engine '{engine}'. {suggest(engine, ENGINES)}")
+    if engine != "auto":
+        return engine
+    if find_spec("horovod") and any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES):
+        try:
+            import_horovod()
+            return "horovod"
+        except HpcdlError as error:
+            warn(f"{error} Going on with torch.distributed.")
+    return "torch"
+
+
+def _end_now(error: Exception) -> NoReturn:
+    """Skip the exit handlers: Horovod's and Gloo's wait for ranks that are still at work."""
+    status = EXIT_FAILED
+    if isinstance(error, PeerLostError):
+        time.sleep(_BYSTANDER_DELAY_SECONDS)
+    try:
+        with reported_errors():
+            raise error
+    except SystemExit as end:
+        status = int(end.code or EXIT_FAILED)
+    except Exception:  # --debug
+        traceback.print_exc()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,62 @@
+"""Collectives and messages through torch.distributed: Gloo on the CPU, NCCL on GPUs."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpcdl.engines.base import Engine, Pending
+from hpcdl.engines.rendezvous import open_store
+from hpcdl.errors import HpcdlError
+from hpcdl.runs.rank import Position
+
+# Noticing a stuck rank is the supervisor's job; a slow test or snapshot must not end the run.
+COLLECTIVE_TIMEOUT = timedelta(hours=12)
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, position: Position, device: torch.device) -> None:
+        super().__init__(position, device)
+        with self._communicating():
+            store = open_store(position)
+            store.set(f"size/{position.rank}", str(position.size))
+            if (size := int(store.get("size/0"))) != position.size:
+                raise HpcdlError(
+                    f"rank {position.rank} was started as one of {position.size} ranks, but rank "
+                    f"0 as one of {size}. Give all the same WORLD_SIZE, and each job its own port."
+                )
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                store=store,
+                rank=position.rank,
+                world_size=position.size,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+
+    def _start_sum(self, tensor: Tensor) -> Pending:
+        pending: Pending = dist.all_reduce(tensor, async_op=True).wait
+        return pending
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        dist.broadcast(tensor.view(-1).view(torch.uint8), root)
+
+    def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        output = tensor.new_empty(sum(received))
+        dist.all_to_all_single(output, tensor, received, sent)
+        return output
+
+    def send(self, tensor: Tensor, rank: int, *, tag: int = 0) -> None:
+        self.traffic.bytes_sent += tensor.nbytes
+        with self._communicating():
+            dist.send(tensor, rank, tag=tag)
+
+    def receive(self, tensor: Tensor, rank: int | None = None, *, tag: int = 0) -> int:
+        """Fill `tensor`, and say who sent it. Only a CPU tensor can come from any rank."""
+        with self._communicating():
+            return dist.recv(tensor, rank, tag=tag)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
