@@ -1,1 +1,1 @@
-"""Sources, shards, transforms, batches."""
+"""Sources, shards, transforms and batches. `hpcdl.data.feed.Feed` is the way in."""

@@ -1,0 +1,135 @@
+"""A data source as batches of tensors.
+
+All ranks share one endless stream of samples. A batch depends only on the seed, its place in
+that stream, the global batch size and the rows asked for, so neither the number of ranks nor
+resuming changes the samples, crops or mirrors.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from hpcdl.config.datasets import DataSource
+from hpcdl.data import order
+from hpcdl.data.prefetch import process_cpus, run_ahead
+from hpcdl.data.reader import Array, Cached, Column, Parts
+from hpcdl.data.sources import open_reader, read_mean_image
+from hpcdl.data.transform import Transformer, channels_last, empty_batch
+from hpcdl.errors import InputError
+
+Batch = dict[str, torch.Tensor]
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8
+_LARGE_SAMPLE_VALUES = 20_000  # above this, even copying a batch is worth a thread
+
+
+class Feed:
+    """An opened source. Tensors are float32, but int64 for word numbers and feature hashes.
+
+    With `pin_memory`, for CUDA, batches are page-locked and always prepared ahead.
+    """
+
+    def __init__(self, source: DataSource, *, pin_memory: bool = False) -> None:
+        self.source = source
+        self._pin_memory = pin_memory
+        self._stored = open_reader(source)
+        self._reader = Cached(self._stored) if source.cache else self._stored
+        if not len(self._reader):
+            raise InputError(f"{source.path} holds no samples. Check the path.")
+        first = self._stored.peek()
+        if len(first) < len(source.tops):
+            raise InputError(
+                f"the data layer has {len(source.tops)} tops ({', '.join(source.tops)}), but "
+                f"{source.path} gives only {len(first)}. Is it the right data for this net?"
+            )
+        self._transform = Transformer(source, first[0], read_mean_image(source))
+        shapes = [self._transform.shape, *(sample.shape for sample in first[1:])]
+        #: One sample's shape by top, without the batch axis.
+        self.shapes: dict[str, tuple[int, ...]] = dict(zip(source.tops, shapes, strict=False))
+        self._whole_tops = {source.tops[0]} if self._stored.first_is_whole else set()
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def batch(self, *, seed: int, position: int, global_batch: int, rows: range) -> Batch:
+        """These rows of the global batch that starts `position` samples into the stream."""
+        places = range(position + rows.start, position + rows.stop)
+        shuffle_seed = seed if self.source.shuffle else None
+        if parts := self._staged_parts():
+            step = position // global_batch
+            samples = order.lane_samples(step, rows, global_batch, parts.starts, shuffle_seed)
+        else:
+            samples = order.stream_samples(places, len(self), shuffle_seed)
+        return self._load(samples, places, seed)
+
+    def batches(
+        self, *, seed: int, position: int = 0, global_batch: int, rows: range | None = None
+    ) -> Generator[Batch, None, None]:
+        """`batch` for ever, from `position` on. `rows` is `order.rank_slice(...)`, or all."""
+        ours = range(global_batch) if rows is None else rows
+        if parts := self._staged_parts():
+            parts.open_span(order.lane_span(ours, global_batch, len(self)))
+        return self._map(
+            lambda start: self.batch(
+                seed=seed, position=start, global_batch=global_batch, rows=ours
+            ),
+            itertools.count(position, global_batch),
+        )
+
+    def each_once(
+        self, *, batch_size: int, rank: int = 0, ranks: int = 1, seed: int = 0
+    ) -> Generator[tuple[range, Batch], None, None]:
+        """This rank's contiguous share of the whole set, as (sample numbers, batch).
+
+        The last batch may be short, and ranks may get different numbers of batches, or none.
+        """
+        share = order.rank_slice(len(self), rank, ranks)
+        return self._map(
+            lambda span: (span, self._load(np.arange(span.start, span.stop), span, seed)),
+            (share[start : start + batch_size] for start in range(0, len(share), batch_size)),
+        )
+
+    def ids(self, samples: range) -> list[str]:
+        """The samples' keys, file names or tags; failing those, their numbers."""
+        names = self._reader.ids(np.arange(samples.start, samples.stop)) if samples else []
+        return names or [str(sample) for sample in samples]
+
+    def _staged_parts(self) -> Parts | None:
+        staged = self.source.stage and self.source.phase == "train"
+        return self._stored if staged and isinstance(self._stored, Parts) else None
+
+    def _map(
+        self, load: Callable[[Job], Result], jobs: Iterable[Job]
+    ) -> Generator[Result, None, None]:
+        values = sum(math.prod(shape) for shape in self.shapes.values())
+        if self._pin_memory:  # the GPU does the arithmetic, so the cores are free
+            return run_ahead(load, jobs, min(len(process_cpus()), MAX_THREADS))
+        if self._stored.costly or values > _LARGE_SAMPLE_VALUES:
+            return run_ahead(load, jobs, min(1 + len(process_cpus()) // 8, MAX_THREADS))
+        return (load(job) for job in jobs)
+
+    def _load(self, samples: order.Indices, places: range, seed: int) -> Batch:
+        columns = self._reader.read(samples) if len(samples) else []
+        batch = {}
+        for number, (top, shape) in enumerate(self.shapes.items()):
+            if not columns:
+                array = empty_batch(0, shape, np.int64 if top in self._whole_tops else np.float32)
+            elif top in self._whole_tops:
+                array = np.asarray(columns[number], np.int64)
+            elif number == 0:
+                array = self._transform(columns[0], places, seed)
+            else:
+                array = _floats(columns[number])
+            tensor = torch.from_numpy(array)
+            batch[top] = tensor.pin_memory() if self._pin_memory else tensor
+        return batch
+
+
+def _floats(column: Column) -> Array:
+    return channels_last(np.array(column, np.float32))

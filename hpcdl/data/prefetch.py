@@ -1,0 +1,46 @@
+"""Preparing the next batches on other threads, in order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def process_cpus() -> set[int]:
+    """The CPUs of all this process's threads: OpenMP may have bound the main one to just one."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    cpus = os.sched_getaffinity(0)
+    with suppress(OSError):
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(OSError):
+                cpus |= os.sched_getaffinity(int(thread))
+    return cpus
+
+
+def run_ahead(
+    work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
+) -> Generator[Result, None, None]:
+    """`map(work, jobs)`, with at most `threads` + 1 results made before they are asked for."""
+    pool = ThreadPoolExecutor(threads, "hpcdl-data", initializer=_spread)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > threads + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _spread() -> None:
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(0, process_cpus())

@@ -1,0 +1,132 @@
+"""What every format provides, and readers made of other readers."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcdl.data.order import Indices
+from hpcdl.errors import InputError
+
+Array = NDArray[Any]
+# One top's samples: stacked, or a list where they may differ in size. Images are (C, H, W).
+Column = Array | list[Array]
+
+
+class Reader(ABC):
+    """Random access to stored samples. Several threads may read at once."""
+
+    costly = False  # reading waits for files or decodes them, so it should run ahead
+    first_is_whole = False  # the first column holds whole numbers, too large for float32
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, samples: Indices) -> list[Column]:
+        """One column for each top, in the format's order. `samples` is not empty."""
+
+    def peek(self) -> list[Array]:
+        """Some sample, to show the shapes."""
+        return [column[0] for column in self.read(np.zeros(1, np.int64))]
+
+    def ids(self, samples: Indices) -> list[str] | None:
+        """The samples' own names, if the format has any."""
+        return None
+
+
+class Parts(Reader):
+    """Parts read as one set. Where the counts are known, a part is opened on first use."""
+
+    def __init__(
+        self, locations: Sequence[str], open_part: Callable[[str], Reader], counts: Sequence[int]
+    ) -> None:
+        self._locations = locations
+        self._open_part = open_part
+        self._counts = counts
+        self._opened: dict[int, Reader] = {}
+        self._lock = threading.Lock()
+        counts = counts or [len(self._part(number)) for number in range(len(locations))]
+        self.starts: Indices = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def open_span(self, samples: range) -> None:
+        """Open, and so stage, the parts that hold these samples."""
+        for number in range(len(self._locations)):
+            if max(samples.start, self.starts[number]) < min(samples.stop, self.starts[number + 1]):
+                self._part(number)
+
+    def read(self, samples: Indices) -> list[Column]:
+        groups, back = self._by_part(samples)
+        pieces = [part.read(inside) for part, inside in groups]
+        if len(pieces) == 1:
+            return pieces[0]
+        return [_joined(columns, back) for columns in zip(*pieces, strict=True)]
+
+    def ids(self, samples: Indices) -> list[str] | None:
+        groups, back = self._by_part(samples)
+        names = [name for part, inside in groups for name in part.ids(inside) or ()]
+        return [names[row] for row in back] if len(names) == len(samples) else None
+
+    def _by_part(self, samples: Indices) -> tuple[list[tuple[Reader, Indices]], Indices]:
+        """Each part with its share of `samples`, and the order that undoes the grouping."""
+        numbers = np.searchsorted(self.starts, samples, side="right") - 1
+        groups = [
+            (self._part(number), samples[numbers == number] - self.starts[number])
+            for number in np.unique(numbers).tolist()
+        ]
+        return groups, np.argsort(np.argsort(numbers, kind="stable"))
+
+    def _part(self, number: int) -> Reader:
+        with self._lock:
+            if number not in self._opened:
+                part = self._open_part(self._locations[number])
+                if self._counts and len(part) != self._counts[number]:
+                    raise InputError(
+                        f"{self._locations[number]} holds {len(part)} samples, but parts.json "
+                        f"says {self._counts[number]}. Run `hpcdl data split` again."
+                    )
+                self._opened[number] = part
+                self.costly |= part.costly
+                self.first_is_whole = part.first_is_whole
+            return self._opened[number]
+
+
+class Cached(Reader):
+    """Keeps each sample in memory, decoded, from the first time it is read."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._rows: dict[int, tuple[Array, ...]] = {}
+        self._stacked: list[bool] = []
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def read(self, samples: Indices) -> list[Column]:
+        wanted = samples.tolist()
+        if missing := [sample for sample in wanted if sample not in self._rows]:
+            columns = self._reader.read(np.array(missing))
+            self._stacked = [isinstance(column, np.ndarray) for column in columns]
+            self._rows.update(zip(missing, zip(*columns, strict=True), strict=True))
+        by_top = zip(*(self._rows[sample] for sample in wanted), strict=True)
+        return [
+            np.array(rows) if stacked and len({row.shape for row in rows}) == 1 else list(rows)
+            for rows, stacked in zip(by_top, self._stacked, strict=True)
+        ]
+
+    def ids(self, samples: Indices) -> list[str] | None:
+        return self._reader.ids(samples)
+
+
+def _joined(columns: Sequence[Column], order: Indices) -> Column:
+    if all(isinstance(column, np.ndarray) for column in columns):
+        if len({column[0].shape for column in columns}) == 1:
+            return np.concatenate(columns)[order]
+    rows = [row for column in columns for row in column]
+    return [rows[row] for row in order]
