@@ -37,6 +37,11 @@ class HorovodEngine(Engine):
         # changes the order of additions from run to run.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
         self._hvd = hvd = import_horovod()
+        if device.type == "cuda" and not (hvd.cuda_built() or hvd.rocm_built()):
+            raise HpcdlError(
+                "this Horovod was built without CUDA. Load a CUDA module and run "
+                "`hpcdl setup horovod --rebuild`, or use --engine torch."
+            )
         hvd.init()
         if hvd.size() != position.size:
             raise HpcdlError(
