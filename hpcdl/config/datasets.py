@@ -63,6 +63,7 @@ class DataSource(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_color: bool = True
     dictionary: str = ""  # text: a word a line
     labels: str = ""  # text: a class name a line
+    train_path: str = ""  # image files: whose class names a test set is numbered by
     cache: bool = False  # the solver's `cache`
     stage: bool = False  # the solver's `stage_data`
 
@@ -142,11 +143,13 @@ def with_data(
     if location is None:
         return None
     # Both phases must number words and classes alike, so both look beside the training data.
-    beside = urls.parent_of(urls.resolve(data.train or location, folder))
+    train_path = urls.resolve(data.train or location, folder)
+    beside = urls.parent_of(train_path)
     return replace(
         layer,
         kind="auto",
         path=urls.resolve(location, folder),
+        train_path=train_path,
         fillers=(),
         root_folder="",
         dictionary=urls.resolve(data.dictionary or f"{beside}/{DICTIONARY_FILE}", folder),

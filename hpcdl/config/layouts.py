@@ -3,9 +3,12 @@
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from hpcdl.config import urls
+from hpcdl.config.labels import IMAGE_SUFFIXES
+from hpcdl.config.text import read_text
 from hpcdl.errors import InputError
 
 FileKind = Literal[
@@ -14,7 +17,6 @@ FileKind = Literal[
 
 PARTS_FILE = "parts.json"
 MAX_PARTS_FILE_BYTES = 16 << 20
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 HDF5_MAGIC = b"\x89HDF"
 
@@ -47,14 +49,35 @@ def find_layout(location: str, kind: str = "auto", phase: str = "train") -> Layo
             f"the data {location} does not exist. Check the path; "
             "`hpcdl data pack` makes a database from images."
         )
-    if kind in ("image_list", "hdf5"):  # a layer that names a list has said what is in it
-        return Layout("hdf5" if kind == "hdf5" else "image_list", (location,))
-    return Layout(_file_kind(location), (location,))
+    if kind == "image_list":
+        return Layout("image_list", (location,))
+    found = "hdf5" if kind == "hdf5" else _file_kind(location)
+    return Layout(found, _hdf5_files(location) if found == "hdf5" else (location,))
 
 
 def idx_labels_of(images: str) -> str:
     name = _IDX_IMAGES.sub(r"labels\1idx1", urls.name_of(images))
     return f"{urls.parent_of(images)}/{name}"
+
+
+def _hdf5_files(location: str) -> tuple[str, ...]:
+    """The file itself, or the files that it lists, as Caffe's HDF5Data layer has it."""
+    if location.endswith(HDF5_SUFFIXES) or urls.read_start(location, 4) == HDF5_MAGIC:
+        return (location,)
+    if urls.is_url(location):
+        names = urls.read_start(location, MAX_PARTS_FILE_BYTES).decode("utf-8-sig", "replace")
+    else:
+        names = read_text(Path(location), "list of HDF5 files", max_bytes=MAX_PARTS_FILE_BYTES)
+    files = []
+    for number, line in enumerate(names.splitlines(), 1):
+        if name := line.strip():
+            tried = [urls.resolve(name), f"{urls.parent_of(location)}/{name}"]
+            if not (file := next(filter(urls.exists, tried), None)):
+                raise InputError(f"{location}:{number}: there is no file {name}. Check the path.")
+            files.append(file)
+    if not files:
+        raise InputError(f"{location} is empty. List an HDF5 file on each line.")
+    return tuple(files)
 
 
 def _has(folder: str, name: str) -> bool:
@@ -105,7 +128,7 @@ def _listed_parts(folder: str) -> Layout:
         record = json.loads(urls.read_start(location, MAX_PARTS_FILE_BYTES))
         parts = tuple(f"{folder}/{part['path']}" for part in record["parts"])
         counts = tuple(int(part["samples"]) for part in record["parts"])
-        if record["kind"] not in ("lmdb", "vw", "text", "image_list") or not parts:
+        if record["kind"] not in ("lmdb", "vw", "text") or not parts:
             raise ValueError
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{location} is damaged. Run `hpcdl data split` again.") from None
@@ -134,9 +157,9 @@ def _file_kind(location: str) -> FileKind:
         return _KINDS_BY_MAGIC[start[:4]]
     encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     text = start.decode(encoding, errors="replace").lower()
-    if lines := [line.strip() for line in text.splitlines() if line.strip()][:20]:
-        if kind_of_lines := _lines_kind(lines):
-            return kind_of_lines
+    lines = [line.strip() for line in text.splitlines() if line.strip()][:20]
+    if lines and (kind_of_lines := _lines_kind(lines)):
+        return kind_of_lines
     raise InputError(
         f"{location} is in no format that hpcdl knows. It reads LMDB, IDX, CIFAR-10, HDF5, "
         "Parquet, image folders and lists, Vowpal Wabbit text, and 'label<TAB>text' lines."
@@ -146,7 +169,7 @@ def _file_kind(location: str) -> FileKind:
 def _lines_kind(lines: list[str]) -> FileKind | None:
     if any("\0" in line for line in lines):
         return None
-    image = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\"?[\s,;]")
+    image = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\"?([\s,;]|$)")
     if all(line.endswith(HDF5_SUFFIXES) for line in lines):
         return "hdf5"
     if 2 * sum(bool(image.search(line)) for line in lines) >= len(lines):

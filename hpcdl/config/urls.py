@@ -67,12 +67,11 @@ def remote(url: str, action: Callable[[Any, str], T]) -> T:
             return action(*_file_system(url))
         except HpcdlError:
             raise
-        except PermissionError:
-            raise InputError(f"no permission for {url}. Check your credentials.") from None
         except Exception as error:  # each back end has its own exceptions
-            cause = _passing_cause(error)
+            cause = _passing_cause(error, url)
             # Only the type: a back end's own message may repeat a signed URL.
             reason = getattr(cause, "strerror", None) or type(cause).__name__
+            reason = f"status {cause.status}" if hasattr(cause, "status") else reason
             if not waits:
                 raise HpcdlError(
                     f"cannot use {url}: {reason}. Check the address, the server and your "
@@ -92,18 +91,20 @@ def exists(location: str) -> bool:
     return True
 
 
-def names_in(location: str) -> list[str]:
+def names_in(location: str, *, markers: bool = False) -> list[str]:
     """A folder's sorted entries, less hidden ones and markers like _SUCCESS; none for a file."""
     try:
-        if is_url(location):
-            names = remote(location, _remote_names)
-        else:
-            names = os.listdir(location)
+        names = remote(location, _remote_names) if is_url(location) else os.listdir(location)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise InputError(f"cannot read {location}: {error.strerror}.") from None
-    return sorted({name for name in names if not name.startswith((".", "_"))})
+    return sorted({name for name in names if name and name[0] not in ("." if markers else "._")})
+
+
+def open_stream(system: Any, path: str) -> Any:
+    # Not every web server can send a range of bytes.
+    return system.open(path, "rb", **({"block_size": 0} if is_url(path) else {}))
 
 
 def read_start(location: str, max_bytes: int) -> bytes:
@@ -114,7 +115,7 @@ def read_start(location: str, max_bytes: int) -> bytes:
 
 
 def _remote_start(system: Any, path: str, max_bytes: int) -> bytes:
-    with system.open(path, "rb", **({"block_size": 0} if is_url(path) else {})) as file:
+    with open_stream(system, path) as file:
         start = b""
         while len(start) < max_bytes and (more := file.read(max_bytes - len(start))):
             start += more
@@ -145,16 +146,21 @@ def _file_system(url: str) -> tuple[Any, str]:
     return system, path
 
 
-def _passing_cause(error: Exception) -> BaseException:
-    """What to report if another try may help. Raises FileNotFoundError if it cannot."""
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
-    status = getattr(cause, "status", None)  # over HTTP, any failure reads as "not found"
-    if status in (401, 403):
-        raise InputError("the server refused access. Check your credentials.") from None
+def _passing_cause(error: Exception, url: str) -> BaseException:
+    """What to report if another try may help. Raises if it cannot."""
+    cause: BaseException = error
     if isinstance(error, FileNotFoundError):
-        if (status or 0) < 429 and not isinstance(cause, (ConnectionError, TimeoutError)):
-            if cause is None or not type(cause).__module__.startswith("aiohttp") or status:
-                raise error
-    if status == 404:
-        raise FileNotFoundError from error
-    return cause or error
+        # Over HTTP any failure reads as "not found", a refused connection too.
+        if error.__cause__ is None or not url.startswith("http"):
+            raise error
+        cause = error.__cause__
+    status = getattr(cause, "status", None)
+    if status in (404, 410) or isinstance(cause, FileNotFoundError):
+        raise FileNotFoundError(url) from error
+    if (
+        status in (401, 403)
+        or isinstance(cause, PermissionError)
+        or "Credentials" in type(cause).__name__
+    ):
+        raise InputError(f"no permission for {url}. Check your credentials.") from None
+    return cause

@@ -16,7 +16,7 @@ import torch
 from hpcdl.config.datasets import DataSource
 from hpcdl.data import order
 from hpcdl.data.prefetch import process_cpus, run_ahead
-from hpcdl.data.reader import Array, Cached, Column, Parts
+from hpcdl.data.reader import LARGE_SAMPLE_VALUES, Cached, Parts, padded
 from hpcdl.data.sources import open_reader, read_mean_image
 from hpcdl.data.transform import Transformer, channels_last, empty_batch
 from hpcdl.errors import InputError
@@ -26,7 +26,6 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 MAX_THREADS = 8
-_LARGE_SAMPLE_VALUES = 20_000  # above this, even copying a batch is worth a thread
 
 
 class Feed:
@@ -52,7 +51,6 @@ class Feed:
         shapes = [self._transform.shape, *(sample.shape for sample in first[1:])]
         #: One sample's shape by top, without the batch axis.
         self.shapes: dict[str, tuple[int, ...]] = dict(zip(source.tops, shapes, strict=False))
-        self._whole_tops = {source.tops[0]} if self._stored.first_is_whole else set()
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -98,7 +96,8 @@ class Feed:
     def ids(self, samples: range) -> list[str]:
         """The samples' keys, file names or tags; failing those, their numbers."""
         names = self._reader.ids(np.arange(samples.start, samples.stop)) if samples else []
-        return names or [str(sample) for sample in samples]
+        names = names or [""] * len(samples)
+        return [name or str(sample) for name, sample in zip(names, samples, strict=True)]
 
     def _staged_parts(self) -> Parts | None:
         staged = self.source.stage and self.source.phase == "train"
@@ -110,7 +109,7 @@ class Feed:
         values = sum(math.prod(shape) for shape in self.shapes.values())
         if self._pin_memory:  # the GPU does the arithmetic, so the cores are free
             return run_ahead(load, jobs, min(len(process_cpus()), MAX_THREADS))
-        if self._stored.costly or values > _LARGE_SAMPLE_VALUES:
+        if self._stored.costly or values > LARGE_SAMPLE_VALUES:
             return run_ahead(load, jobs, min(1 + len(process_cpus()) // 8, MAX_THREADS))
         return (load(job) for job in jobs)
 
@@ -118,18 +117,15 @@ class Feed:
         columns = self._reader.read(samples) if len(samples) else []
         batch = {}
         for number, (top, shape) in enumerate(self.shapes.items()):
+            dtype = np.int64 if number == 0 and self._stored.first_is_whole else np.float32
             if not columns:
-                array = empty_batch(0, shape, np.int64 if top in self._whole_tops else np.float32)
-            elif top in self._whole_tops:
-                array = np.asarray(columns[number], np.int64)
-            elif number == 0:
+                array = empty_batch(0, shape, dtype)
+            elif self._stored.first_is_whole and shape and isinstance(columns[number], list):
+                array = padded(columns[number], dtype)  # sparse rows from several parts
+            elif number == 0 and dtype is np.float32:
                 array = self._transform(columns[0], places, seed)
             else:
-                array = _floats(columns[number])
+                array = channels_last(np.array(columns[number], dtype))
             tensor = torch.from_numpy(array)
             batch[top] = tensor.pin_memory() if self._pin_memory else tensor
         return batch
-
-
-def _floats(column: Column) -> Array:
-    return channels_last(np.array(column, np.float32))

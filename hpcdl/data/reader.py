@@ -12,8 +12,10 @@ from hpcdl.data.order import Indices
 from hpcdl.errors import InputError
 
 Array = NDArray[Any]
-# One top's samples: stacked, or a list where they may differ in size. Images are (C, H, W).
+# One top's samples: stacked, or a list if they are large or differ in size. Images are (C, H, W).
 Column = Array | list[Array]
+
+LARGE_SAMPLE_VALUES = 20_000  # above this, even copying a batch takes noticeable time
 
 
 class Reader(ABC):
@@ -42,8 +44,15 @@ class Parts(Reader):
     """Parts read as one set. Where the counts are known, a part is opened on first use."""
 
     def __init__(
-        self, locations: Sequence[str], open_part: Callable[[str], Reader], counts: Sequence[int]
+        self,
+        locations: Sequence[str],
+        open_part: Callable[[str], Reader],
+        counts: Sequence[int],
+        *,
+        near: float = 0.0,
     ) -> None:
+        """`near` is where this rank's share lies, from 0 to 1, so that `peek` opens no other."""
+        self._near = near
         self._locations = locations
         self._open_part = open_part
         self._counts = counts
@@ -54,6 +63,9 @@ class Parts(Reader):
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    def peek(self) -> list[Array]:
+        return [column[0] for column in self.read(np.array([int(self._near * len(self))]))]
 
     def open_span(self, samples: range) -> None:
         """Open, and so stage, the parts that hold these samples."""
@@ -70,8 +82,8 @@ class Parts(Reader):
 
     def ids(self, samples: Indices) -> list[str] | None:
         groups, back = self._by_part(samples)
-        names = [name for part, inside in groups for name in part.ids(inside) or ()]
-        return [names[row] for row in back] if len(names) == len(samples) else None
+        names = [name for part, inside in groups for name in part.ids(inside) or [""] * len(inside)]
+        return [names[row] for row in back]
 
     def _by_part(self, samples: Indices) -> tuple[list[tuple[Reader, Indices]], Indices]:
         """Each part with its share of `samples`, and the order that undoes the grouping."""
@@ -103,7 +115,6 @@ class Cached(Reader):
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._rows: dict[int, tuple[Array, ...]] = {}
-        self._stacked: list[bool] = []
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -112,21 +123,28 @@ class Cached(Reader):
         wanted = samples.tolist()
         if missing := [sample for sample in wanted if sample not in self._rows]:
             columns = self._reader.read(np.array(missing))
-            self._stacked = [isinstance(column, np.ndarray) for column in columns]
             self._rows.update(zip(missing, zip(*columns, strict=True), strict=True))
         by_top = zip(*(self._rows[sample] for sample in wanted), strict=True)
-        return [
-            np.array(rows) if stacked and len({row.shape for row in rows}) == 1 else list(rows)
-            for rows, stacked in zip(by_top, self._stacked, strict=True)
-        ]
+        return [stacked(list(rows)) for rows in by_top]
 
     def ids(self, samples: Indices) -> list[str] | None:
         return self._reader.ids(samples)
 
 
+def stacked(rows: list[Array]) -> Column:
+    """One array, if the samples have one shape and are small enough for the copy not to matter."""
+    small = rows[0].size <= LARGE_SAMPLE_VALUES
+    return np.array(rows) if small and len({row.shape for row in rows}) == 1 else rows
+
+
+def padded(rows: Sequence[Any] | Array, dtype: type, least_width: int = 1) -> Array:
+    """Rows of different lengths as one array, filled up with zeros."""
+    result: Array = np.zeros((len(rows), max(least_width, *map(len, rows))), dtype)
+    for target, row in zip(result, rows, strict=True):
+        target[: len(row)] = row
+    return result
+
+
 def _joined(columns: Sequence[Column], order: Indices) -> Column:
-    if all(isinstance(column, np.ndarray) for column in columns):
-        if len({column[0].shape for column in columns}) == 1:
-            return np.concatenate(columns)[order]
     rows = [row for column in columns for row in column]
-    return [rows[row] for row in order]
+    return stacked([rows[row] for row in order])

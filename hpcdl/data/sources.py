@@ -1,20 +1,113 @@
 """A source's description -> the reader of its format."""
 
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from hpcdl.config import urls
+from hpcdl.config.caffe_schema import read_binary
 from hpcdl.config.datasets import DataSource, check_source
-from hpcdl.config.layouts import find_layout, idx_labels_of
+from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
 from hpcdl.data import arrays
-from hpcdl.data.reader import Array, Reader
+from hpcdl.data.reader import Array, Parts, Reader
+from hpcdl.data.scratch import local_file
+from hpcdl.errors import InputError, warn
+from hpcdl.runs.rank import Position, launched_position
 
 
 def open_reader(source: DataSource) -> Reader:
     check_source(source)
     if source.kind == "dummy":
         return arrays.Dummy(source)
-    part = find_layout(source.path, source.kind, source.phase).parts[0]
-    return arrays.open_idx(Path(part), Path(idx_labels_of(part)))
+    layout = find_layout(source.path, source.kind, source.phase)
+    open_part = partial(_open_part, source, layout.kind)
+    if len(layout.parts) == 1:
+        return open_part(layout.parts[0])
+    counts = layout.counts
+    if not counts and source.stage and not urls.is_url(source.path):
+        # Count them where they are, so that this node copies only the parts it will read.
+        counts = tuple(len(open_part(part, stage=False)) for part in layout.parts)
+    position = launched_position() or Position()
+    return Parts(layout.parts, open_part, counts, near=(position.rank + 0.5) / position.size)
 
 
 def read_mean_image(source: DataSource) -> Array | None:
+    location = source.transform.mean_file
+    if not location:
+        return None
+    blob = read_binary(local_file(location), "BlobProto", "mean .binaryproto file")
+    shape = list(blob.shape.dim)[-3:] or [blob.channels, blob.height, blob.width]
+    values = np.array(blob.data or blob.double_data, np.float32)
+    if not values.size or values.size != np.prod(shape):
+        raise InputError(f"{location} holds no mean image. Make one with `hpcdl data mean`.")
+    return values.reshape(shape)
+
+
+def _open_part(source: DataSource, kind: FileKind, location: str, stage: bool = True) -> Reader:
+    # Each format's library is imported only when that format is read.
+    def here(location: str) -> Path:
+        return local_file(location, stage=stage and source.stage)
+
+    if kind == "idx":
+        return arrays.open_idx(here(location), here(idx_labels_of(location)))
+    if kind == "cifar":
+        return arrays.open_cifar(here(location))
+    if kind == "lmdb":
+        from hpcdl.data.databases import DatumReader
+
+        return DatumReader(here(location), urls.parent_of(location), _color(source))
+    if kind == "hdf5":
+        from hpcdl.data.tables import Hdf5Reader
+
+        return Hdf5Reader(here(location), location, source)
+    if kind == "parquet":
+        from hpcdl.data.images import Decoder
+        from hpcdl.data.tables import ParquetReader
+
+        decoder = Decoder(color=_color(source), size=_size(source))
+        return ParquetReader(here(location), location, source, decoder)
+    if kind in ("vw", "text"):
+        from hpcdl.data.lines import LineFile
+        from hpcdl.data.text import TextReader
+        from hpcdl.data.vw import VwReader
+
+        return (VwReader if kind == "vw" else TextReader)(
+            LineFile(here(location), location), source
+        )
+    return _open_image_files(source, kind, location)
+
+
+def _open_image_files(source: DataSource, kind: FileKind, location: str) -> Reader:
+    from hpcdl.data.image_lists import list_folder, list_labels_file
+    from hpcdl.data.images import Decoder, ImageFiles, has_color
+
+    if source.stage:
+        warn(f"loose images are not staged. Pack them: `hpcdl data pack {location} OUTPUT`.")
+    lister = (
+        list_folder
+        if kind == "image_folder"
+        else partial(list_labels_file, root=source.root_folder)
+    )
+    # The test set may lack a class, or have only grey images.
+    training = None
+    if source.train_path not in ("", location) and find_layout(source.train_path).kind == kind:
+        training = lister(source.train_path)
+    images = lister(location, classes=training.classes if training else ())
+    color = source.is_color if source.kind == "image_list" else _color(source)
+    color = has_color(training or images) if color is None else color
+    return ImageFiles(images, Decoder(color=color, size=_size(source)))
+
+
+def _color(source: DataSource) -> bool | None:
+    if source.transform.force_color or source.transform.force_gray:
+        return source.transform.force_color
+    return source.shapes[0][0] != 1 if source.shapes and len(source.shapes[0]) == 3 else None
+
+
+def _size(source: DataSource) -> tuple[int, int] | None:
+    if source.new_height and source.new_width:
+        return source.new_height, source.new_width
+    if source.shapes and len(shape := source.shapes[0]) == 3 and not source.transform.crop_size:
+        return shape[1], shape[2]
     return None

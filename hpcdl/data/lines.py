@@ -1,0 +1,111 @@
+"""Text files too large to hold: read as a stream, or by line number."""
+
+import codecs
+import gzip
+import os
+import weakref
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from hpcdl.data.scratch import derived_file
+from hpcdl.errors import InputError
+from hpcdl.runs.rank import heartbeat
+
+MAX_LINE_BYTES = 16 << 20
+
+_GZIP = b"\x1f\x8b"
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number; from any encoding, line end or gzip."""
+    try:
+        with path.open("rb") as file:
+            opener = gzip.open if file.read(2) == _GZIP else open
+        with opener(path, "rb") as raw:
+            wide = raw.read(2) in _UTF16
+        encoding = "utf-16" if wide else "utf-8-sig"
+        errors = "replace" if wide else "surrogateescape"
+        with opener(path, "rt", encoding=encoding, errors=errors) as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
+                if len(line) == MAX_LINE_BYTES or "\0" in line:
+                    raise _not_text(path, number)
+                if line.strip():
+                    yield number, decoded(line.encode(errors="surrogateescape")).rstrip("\n")
+    except FileNotFoundError:
+        raise InputError(f"{what} {path} does not exist. Check the path.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {what} {path}: {reason}.") from None
+
+
+def decoded(line: bytes) -> str:
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")  # what older Windows editors save
+
+
+class LineFile:
+    """The lines that are not blank, by number. Only their offsets are kept, 8 bytes each."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.name = name
+        with path.open("rb") as file:
+            start = file.read(1 << 16)
+        if start.startswith((_GZIP, *_UTF16)) or (b"\r" in start and b"\n" not in start):
+            original = path
+            path = derived_file(original, "utf-8", lambda copy: _write_plain(original, copy))
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        with path.open("rb") as file:
+            self._offsets = self._index(file)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> str:
+        start, stop = self._offsets[index : index + 2]
+        return decoded(os.pread(self._descriptor, stop - start, start)).rstrip()
+
+    def place(self, index: int) -> str:
+        """`file:line`, for a message."""
+        number, offset = 1, 0
+        with self._path.open("rb") as file:
+            while offset < self._offsets[index]:
+                offset += len(file.readline())
+                number += 1
+        return f"{self.name}:{number}"
+
+    def _index(self, file: IO[bytes]) -> "array[int]":
+        offsets, offset = array("q"), 0
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
+            if len(line) == MAX_LINE_BYTES:
+                raise _not_text(self.name, number)
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                offsets.append(offset)
+            offset += len(line)
+            if number % 65536 == 0:
+                heartbeat()
+        offsets.append(offset)
+        return offsets
+
+
+def _write_plain(original: Path, copy: Path) -> None:
+    with copy.open("w", encoding="utf-8") as file:
+        previous = 0
+        for number, line in stream_lines(original, "data file"):
+            file.write("\n" * (number - previous - 1) + line + "\n")  # keeps the line numbers
+            previous = number
+            heartbeat()
+
+
+def _not_text(path: Path | str, number: int) -> InputError:
+    return InputError(
+        f"{path}:{number}: binary data, or a line over {MAX_LINE_BYTES >> 20} MiB. "
+        "Is it the right file?"
+    )

@@ -1,0 +1,168 @@
+"""Copies on a node's own disk: staged parts, remote files, and outputs on their way out."""
+
+import atexit
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from hpcdl.config import urls
+from hpcdl.errors import HpcdlError, InputError, note
+from hpcdl.runs.files import replacing
+from hpcdl.runs.rank import heartbeat
+
+_CHUNK_BYTES = 4 << 20
+
+
+def scratch_folder() -> Path:
+    root = os.environ.get("HPCDL_SCRATCH") or os.environ.get("TMPDIR") or tempfile.gettempdir()
+    folder = Path(root) / f"hpcdl-data-{os.getuid()}"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _no_scratch(folder, error) from None
+    if folder.lstat().st_uid != os.getuid():
+        raise HpcdlError(f"{folder} belongs to another user. Set HPCDL_SCRATCH to another folder.")
+    return folder
+
+
+def local_file(location: str, *, stage: bool = False) -> Path:
+    """The file itself or, if it is remote or to be staged, this node's copy of it."""
+    if urls.is_url(location):
+        try:
+            about = urls.remote(location, lambda system, path: system.info(path))
+        except FileNotFoundError:
+            raise InputError(f"{location} does not exist. Check the address.") from None
+        version = [about.get(key) for key in ("size", "ETag", "modificationTime", "mtime")]
+        return _shared_file(location, version, lambda copy: _download(location, about, copy))
+    if not stage:
+        return Path(location)
+
+    def copy_here(copy: Path) -> None:
+        note(f"staging {location} in {scratch_folder()}")
+        with open(location, "rb") as original:
+            _copy(original, copy)
+
+    return derived_file(Path(location), "copy", copy_here)
+
+
+def derived_file(original: Path, form: str, write: Callable[[Path], None]) -> Path:
+    """`original` in another `form`, which `write` makes once a node."""
+    status = original.stat()
+    return _shared_file(str(original), [form, status.st_size, status.st_mtime_ns], write)
+
+
+@contextmanager
+def writing(location: str) -> Iterator[Path]:
+    """Yield a path to write to. It becomes the file or URL `location` if the block succeeds."""
+    if not urls.is_url(location):
+        with suppress(OSError):  # `replacing` says what is wrong
+            Path(location).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(location)) as aside:
+            yield aside
+        return
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
+        yield Path(folder, urls.name_of(location))
+        upload(Path(folder, urls.name_of(location)), location)
+
+
+def upload(file: Path, url: str) -> None:
+    try:
+        urls.remote(url, lambda system, path: system.put_file(str(file), path))
+    except FileNotFoundError:
+        raise InputError(f"cannot write {url}: no such bucket or folder. Create it.") from None
+
+
+@contextmanager
+def writing_folder(location: str, *, last: str) -> Iterator[Path]:
+    """As `writing`, for a new folder. A URL has no renaming, so there `last` goes last."""
+    if urls.names_in(location) or os.path.isfile(location):
+        raise InputError(f"{location} already exists. Remove it, or choose another output.")
+    parent = scratch_folder() if urls.is_url(location) else Path(location).parent
+    aside = parent / f".{urls.name_of(location)}.{os.urandom(4).hex()}.part"
+    try:
+        aside.mkdir(parents=True)
+        yield aside
+        if urls.is_url(location):
+            files = (file for file in aside.rglob("*") if file.is_file())
+            for file in sorted(files, key=lambda file: file == aside / last):
+                upload(file, f"{location}/{file.relative_to(aside)}")
+        else:
+            aside.rename(location)
+    except OSError as error:
+        raise HpcdlError(
+            f"cannot write {location}: {error.strerror or error}. "
+            "Check the free space, your quota and the folder's permissions."
+        ) from error
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _shared_file(location: str, version: list[Any], write: Callable[[Path], None]) -> Path:
+    """The first rank of a node to ask writes the file, and the last to exit removes it."""
+    key = hashlib.sha256(ascii([location, version]).encode()).hexdigest()[:20]
+    folder = scratch_folder() / key
+    file = folder / urls.name_of(location)
+    try:
+        in_use = os.open(f"{folder}.use", os.O_CREAT | os.O_RDWR, 0o600)
+        _lock(in_use, fcntl.LOCK_SH)
+        atexit.register(_remove_if_unused, folder, in_use)
+        with open(f"{folder}.write", "w") as writer_lock:
+            _lock(writer_lock.fileno(), fcntl.LOCK_EX)
+            if not file.exists():
+                folder.mkdir(exist_ok=True)
+                write(folder / ".part")
+                (folder / ".part").rename(file)
+    except OSError as error:
+        raise _no_scratch(file, error) from error
+    return file
+
+
+def _lock(descriptor: int, mode: int) -> None:
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        heartbeat()  # waiting for another rank's copy is not a stall
+        time.sleep(0.05)
+
+
+def _remove_if_unused(folder: Path, in_use: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(in_use, fcntl.LOCK_UN)
+        fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+    os.close(in_use)
+
+
+def _download(url: str, about: dict[str, Any], copy: Path) -> None:
+    def fetch(system: Any, path: str) -> None:
+        with urls.open_stream(system, path) as original:
+            _copy(original, copy)
+        if copy.stat().st_size < (about.get("size") or 0):
+            raise ConnectionError(0, "the download was cut short")
+
+    note(f"fetching {url}")
+    urls.remote(url, fetch)
+
+
+def _copy(original: IO[bytes], copy: Path) -> None:
+    with copy.open("wb") as file:
+        while chunk := original.read(_CHUNK_BYTES):
+            try:
+                file.write(chunk)
+            except OSError as error:  # not the server's fault, so not worth a retry
+                raise _no_scratch(copy, error) from error
+            heartbeat()
+
+
+def _no_scratch(path: Path, error: OSError) -> HpcdlError:
+    return HpcdlError(
+        f"cannot write {path}: {error.strerror}. "
+        "Set HPCDL_SCRATCH to a folder on the node's own disk that has room."
+    )
