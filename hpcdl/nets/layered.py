@@ -1,0 +1,160 @@
+"""A net made of Caffe's layers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from hpcdl.config.layer_types import LOSS_TYPES
+from hpcdl.config.net import NetDescription, Shape
+from hpcdl.errors import InputError, suggest
+from hpcdl.nets.layer import Context, Layer, Step, Tally
+from hpcdl.nets.net import Blobs, Net, Param
+from hpcdl.nets.wiring import Call, Wiring
+
+
+class LayeredNet(Net):
+    def __init__(
+        self,
+        description: NetDescription,
+        input_shapes: dict[str, Shape],
+        layers: Sequence[Layer],
+        params: list[Param],
+        context: Context,
+    ) -> None:
+        super().__init__(context.seed)
+        self.context = context
+        self.name = description.name
+        self.description = description
+        self.warnings = description.warnings
+        self.input_shapes = input_shapes
+        self.params = params
+        self.chain = nn.ModuleList(layers)
+        self.blob_shapes = dict(input_shapes)
+        for layer in layers:
+            self.blob_shapes.update(zip(layer.spec.tops, layer.top_shapes or (), strict=True))
+
+        self._wiring = wiring = Wiring(list(input_shapes), [layer.spec for layer in layers])
+        read = {slot for wire in wiring.wires for slot in wire.bottoms}
+        self.outputs = [name for name, slot in wiring.last.items() if slot not in read]
+        self._weighted: dict[int, float] = {}
+        for layer, wire in zip(layers, wiring.wires, strict=True):
+            weights = layer.spec.settings.loss_weight or [float(layer.spec.type in LOSS_TYPES)]
+            self._weighted |= {s: w for s, w in zip(wire.tops, weights, strict=False) if w}
+        self._schedules: dict[tuple[int, ...], tuple[list[Call], set[int]]] = {}
+
+    @property
+    def layers(self) -> list[Layer]:
+        return cast(list[Layer], list(self.chain))
+
+    def replace_layer(self, index: int, layer: Layer) -> None:
+        """Put in a layer with the same bottoms and tops. Updating `params` is the caller's job."""
+        self.chain[index] = layer
+        self._schedules.clear()
+
+    def named_layers(self) -> list[tuple[str, nn.Module]]:
+        return [(layer.name, layer) for layer in self.layers]
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return {self._wiring.names[slot]: weight for slot, weight in self._weighted.items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        return {
+            f"{layer.name}.{index}": blob.detach()
+            for layer in self.layers
+            for index, blob in enumerate(layer.blobs())
+        }
+
+    def run(
+        self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None
+    ) -> dict[str, Tensor]:
+        slots = self._slots(self.blob_shapes if wanted is None else wanted)
+        values = self._fill(inputs, tuple(slots.values()), step)
+        return {name: values[slot] for name, slot in slots.items()}
+
+    def loss(
+        self, inputs: Blobs, step: Step | None = None, report: Iterable[str] = ()
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        if not self._weighted:
+            raise InputError(
+                f"{self.description.path}: the net has no loss layer in the "
+                f"{self.description.phase} phase. Add one, such as SoftmaxWithLoss."
+            )
+        slots = self._slots(report)
+        values = self._fill(inputs, (*self._weighted, *slots.values()), step)
+        terms = []
+        for slot, weight in self._weighted.items():
+            term = values[slot].sum() if values[slot].dim() else values[slot]
+            terms.append(term if weight == 1 else term * weight)
+        return sum(terms[1:], terms[0]), {name: values[s].detach() for name, s in slots.items()}
+
+    @torch.no_grad()
+    def tally(self, inputs: Blobs, step: Step | None = None) -> dict[str, Tally]:
+        wiring = self._wiring
+        outputs = {wiring.last[name] for name in self.outputs}
+        averaging, others = [], []
+        for layer, wire in zip(self.layers, wiring.wires, strict=True):
+            if type(layer).tally is not Layer.tally and outputs.intersection(wire.tops):
+                averaging.append((layer, wire))
+            else:
+                tops = zip(wire.tops, layer.top_shapes or (), strict=True)
+                others += [s for s, shape in tops if s in outputs and set(shape) <= {1}]
+        bottoms = [slot for _, wire in averaging for slot in wire.bottoms]
+        values = self._fill(inputs, (*bottoms, *others), step)
+
+        found = {}
+        for layer, wire in averaging:
+            ratios = layer.tally(*(values[slot] for slot in wire.bottoms)) or ()
+            found.update(zip(wire.tops, ratios, strict=False))
+        rows = next((len(blob) for blob in inputs.values() if blob.dim()), 1)
+        for slot in others:
+            value = values[slot].mean()
+            found[slot] = Tally(value * rows, torch.full_like(value, rows))
+        return {
+            wiring.names[slot]: Tally(found[slot].total.double(), found[slot].divisor.double())
+            for slot in sorted(outputs.intersection(found))
+        }
+
+    def _slots(self, names: Iterable[str]) -> dict[str, int]:
+        last = self._wiring.last
+        try:
+            return {name: last[name] for name in names}
+        except KeyError as error:
+            name = error.args[0]
+            raise InputError(f"the net has no blob '{name}'. {suggest(name, last)}") from None
+
+    def _fill(self, inputs: Blobs, wanted: tuple[int, ...], step: Step | None) -> list[Any]:
+        if wanted not in self._schedules:
+            calls = self._wiring.schedule(self.layers, wanted)
+            read = {*wanted, *(slot for call in calls for slot in call.bottoms)}
+            self._schedules[wanted] = calls, read
+        calls, read = self._schedules[wanted]
+        self._begin(step)
+        values: list[Any] = [None] * len(self._wiring.names)
+        for slot, name in enumerate(self.input_shapes):
+            if slot in read:
+                if name not in inputs:
+                    given = ", ".join(inputs) or "nothing"
+                    raise InputError(f"the net needs the input '{name}', but was given {given}.")
+                values[slot] = _prepared(inputs[name])
+        for function, bottoms, tops, spent in calls:
+            result = function(*[values[slot] for slot in bottoms])
+            if isinstance(result, Tensor):
+                values[tops[0]] = result
+            else:
+                for slot, top in zip(tops, result, strict=False):
+                    values[slot] = top
+            for slot in spent:
+                values[slot] = None
+        return values
+
+
+def _prepared(blob: Tensor) -> Tensor:
+    """As in Caffe every blob is float32, labels too."""
+    if not isinstance(blob, Tensor):
+        blob = torch.as_tensor(blob)
+    if blob.dtype != torch.float32:
+        blob = blob.float()
+    return blob.contiguous(memory_format=torch.channels_last) if blob.dim() == 4 else blob

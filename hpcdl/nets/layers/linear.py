@@ -1,0 +1,153 @@
+"""Layers that multiply by a matrix of weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpcdl.config.net import Shape
+from hpcdl.nets.layer import Layer, register_layer
+
+
+class Weighted(Layer):
+    top_is_scratch = True
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def add_weights(self, shape: Shape, settings: Any) -> None:
+        self.add_blob("weight", shape, settings.weight_filler)
+        if settings.bias_term:
+            self.add_blob("bias", (settings.num_output,), settings.bias_filler)
+        else:
+            self.register_parameter("bias", None)
+
+
+class Windowed(Layer):
+    """Reads the geometry in a `convolution_param`."""
+
+    def read_window(self, shape: Shape) -> None:
+        settings = self.spec.settings.convolution_param
+        self.channel_axis = self.axis(settings.axis, shape)
+        self.rank = len(shape) - self.channel_axis - 1
+        self.require(1 <= self.rank <= 3, f"it needs 1 to 3 axes after the channels, not {shape}.")
+        self.kernel = self._sizes(settings.kernel_size, "kernel", 0)
+        self.stride = self._sizes(settings.stride, "stride", 1)
+        self.padding = self._sizes(settings.pad, "pad", 0)
+        self.dilation = self._sizes(settings.dilation, "dilation", 1)
+        self.require(
+            min(*self.kernel, *self.stride, *self.dilation) > 0,
+            "kernel_size must be set, and it, stride and dilation must be above 0.",
+        )
+
+    def _sizes(self, listed: Any, name: str, default: int) -> Shape:
+        settings = self.spec.settings.convolution_param
+        sides = (f"{name}_h", f"{name}_w")
+        if name != "dilation" and any(settings.HasField(side) for side in sides):
+            self.require(
+                not listed and self.rank == 2,
+                f"{name}_h and {name}_w are for 2-D input, and replace the plain {name} setting.",
+            )
+            return tuple(getattr(settings, side) for side in sides)
+        self.require(
+            len(listed) in (0, 1, self.rank), f"give {name} once, or once for each spatial axis."
+        )
+        return tuple(listed) if len(listed) > 1 else (listed[0] if listed else default,) * self.rank
+
+    def output_sizes(self, shape: Shape, *, transposed: bool = False) -> Shape:
+        sizes = []
+        for axis, size in enumerate(shape[-self.rank :]):
+            reach = self.dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * self.padding[axis]
+            stride = self.stride[axis]
+            sizes.append(
+                stride * (size - 1) + reach if transposed else (size - reach) // stride + 1
+            )
+        return tuple(sizes)
+
+
+@register_layer("Convolution")
+class Convolution(Weighted, Windowed):
+    bottom_counts = (1, None)
+    transposed = False
+
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        settings, shape = self.spec.settings.convolution_param, shapes[0]
+        self.require(len(set(shapes)) == 1, f"its bottoms must have one shape, not {shapes}.")
+        self.read_window(shape)
+        self.groups = settings.group
+        inputs, outputs = shape[self.channel_axis], settings.num_output
+        self.require(
+            self.groups and inputs % self.groups == outputs % self.groups == 0,
+            f"group {self.groups} must divide its {inputs} input and {outputs} output channels.",
+        )
+        rows, columns = (inputs, outputs) if self.transposed else (outputs, inputs)
+        self.add_weights((rows, columns // self.groups, *self.kernel), settings)
+        sizes = self.output_sizes(shape, transposed=self.transposed)
+        batch = shape[: self.channel_axis]
+        positions = math.prod(batch) * math.prod(shape[-self.rank :] if self.transposed else sizes)
+        self.flops = 2 * self.weight.numel() * positions * len(shapes)
+        return [(*batch, outputs, *sizes)] * len(shapes)
+
+    def forward(self, x: Tensor, *others: Tensor) -> Tensor | list[Tensor]:
+        if self.channel_axis == 1 and not others:
+            return self.convolve(x)
+        batch = x.shape[: self.channel_axis]
+        tops = [self.convolve(item.reshape(-1, *x.shape[len(batch) :])) for item in (x, *others)]
+        return [top.reshape(*batch, *top.shape[1:]) for top in tops]
+
+    def convolve(self, x: Tensor) -> Tensor:
+        geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
+        return torch.convolution(x, self.weight, self.bias, *geometry, self.groups)
+
+
+@register_layer("Deconvolution")
+class Deconvolution(Convolution):
+    transposed = True
+
+
+@register_layer("Im2col")
+class Im2col(Windowed):
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        shape = shapes[0]
+        self.read_window(shape)
+        self.require(len(shape) == 4 and self.rank == 2, f"it needs 2-D images, not {shape}.")
+        return [(shape[0], shape[1] * math.prod(self.kernel), *self.output_sizes(shape))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        columns = functional.unfold(x, self.kernel, self.dilation, self.padding, self.stride)
+        return columns.reshape(len(x), -1, *self.output_sizes(tuple(x.shape)))
+
+
+@register_layer("InnerProduct")
+class InnerProduct(Weighted):
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        settings, shape = self.spec.settings.inner_product_param, shapes[0]
+        self.first_axis = self.axis(settings.axis, shape)
+        self.transposed = settings.transpose
+        inputs, outputs = math.prod(shape[self.first_axis :]), settings.num_output
+        self.add_weights((inputs, outputs) if self.transposed else (outputs, inputs), settings)
+        self.flops = 2 * math.prod(shape) * outputs
+        return [(*shape[: self.first_axis], outputs)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.t() if self.transposed else self.weight
+        return functional.linear(x.flatten(self.first_axis), weight, self.bias)
+
+
+@register_layer("Embed")
+class Embed(Weighted):
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        settings = self.spec.settings.embed_param
+        self.add_weights((settings.input_dim, settings.num_output), settings)
+        return [(*shapes[0], settings.num_output)]
+
+    def forward(self, indices: Tensor) -> Tensor:
+        try:
+            rows = functional.embedding(indices.long(), self.weight)
+        except IndexError:
+            raise self.spec.error(
+                f"its input runs from {indices.min():.0f} to {indices.max():.0f}, but input_dim "
+                f"allows 0 to {len(self.weight) - 1}. Raise input_dim, or check the data."
+            ) from None
+        return rows if self.bias is None else rows + self.bias

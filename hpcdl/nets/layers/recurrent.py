@@ -1,0 +1,99 @@
+"""Recurrent layers. Their input is (time, streams, ...), and `cont` 0 starts a new sequence."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpcdl.config.net import Shape
+from hpcdl.nets.layer import Layer, register_layer
+
+
+class Recurrent(Layer):
+    """Bottoms: x, cont, a static input if any, and with `expose_hidden` the first states."""
+
+    bottom_counts = (2, 5)
+    gate_count: int
+    state_count: int
+    input_weight: nn.Parameter
+    bias: nn.Parameter
+    static_weight: nn.Parameter
+    hidden_weight: nn.Parameter
+
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        settings, (x, cont) = self.spec.settings.recurrent_param, shapes[:2]
+        self.require(
+            len(x) >= 2 and cont == x[:2],
+            f"its bottoms must be (time, streams, ...) and (time, streams), not {x} and {cont}.",
+        )
+        self.width, self.exposed = settings.num_output, settings.expose_hidden
+        statics = len(shapes) - 2 - self.exposed * self.state_count
+        self.require(statics in (0, 1), "it has the wrong number of bottoms for expose_hidden.")
+        self.has_static = bool(statics)
+        rows, filler = self.gate_count * self.width, settings.weight_filler
+        self.add_blob("input_weight", (rows, math.prod(x[2:])), filler)
+        self.add_blob("bias", (rows,), settings.bias_filler)
+        if self.has_static:
+            self.add_blob("static_weight", (rows, math.prod(shapes[2][1:])), filler)
+        self.add_blob("hidden_weight", (rows, self.width), filler)
+        self.flops = 2 * x[0] * x[1] * (self.input_weight.numel() + self.hidden_weight.numel())
+        self.carried: list[Tensor] = []  # from the end of one batch to the start of the next
+        return [(*x[:2], self.width), *[(1, x[1], self.width)] * (self.exposed * self.state_count)]
+
+    def advance(self, gates: Tensor, keep: Tensor, states: list[Tensor]) -> list[Tensor]:
+        """The next states, the hidden one first."""
+        raise NotImplementedError
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, x: Tensor, cont: Tensor, *others: Tensor) -> list[Tensor]:
+        steps, streams = x.shape[:2]
+        driven = functional.linear(x.reshape(steps, streams, -1), self.input_weight, self.bias)
+        if self.has_static:
+            driven = driven + functional.linear(others[0].reshape(streams, -1), self.static_weight)
+        if self.exposed:
+            states = [state[0] for state in others[-self.state_count :]]
+        elif self.carried and len(self.carried[0]) == streams:
+            states = [state.to(x.device) for state in self.carried]
+        else:
+            states = [x.new_zeros(streams, self.width)] * self.state_count
+        hidden, recurrent = [], self.hidden_weight.t()
+        for drive, keep in zip(driven.unbind(), cont.unsqueeze(2).unbind(), strict=True):
+            states = self.advance(torch.addmm(drive, states[0] * keep, recurrent), keep, states)
+            hidden.append(states[0])
+        self.carried = [state.detach() for state in states]
+        last = [state[None] for state in states] if self.exposed else []
+        return [self.output(torch.stack(hidden)), *last]
+
+
+@register_layer("LSTM")
+class LSTM(Recurrent):
+    gate_count = 4
+    state_count = 2
+
+    def advance(self, gates: Tensor, keep: Tensor, states: list[Tensor]) -> list[Tensor]:
+        write, forget, read = gates[:, : 3 * self.width].sigmoid().chunk(3, 1)
+        cell = torch.addcmul(write * gates[:, 3 * self.width :].tanh(), forget * keep, states[1])
+        return [read * cell.tanh(), cell]
+
+
+@register_layer("RNN")
+class RNN(Recurrent):
+    gate_count = 1
+    state_count = 1
+    output_weight: nn.Parameter
+    output_bias: nn.Parameter
+
+    def setup(self, *shapes: Shape) -> list[Shape]:
+        tops, settings = super().setup(*shapes), self.spec.settings.recurrent_param
+        self.add_blob("output_weight", (self.width, self.width), settings.weight_filler)
+        self.add_blob("output_bias", (self.width,), settings.bias_filler)
+        return tops
+
+    def advance(self, gates: Tensor, keep: Tensor, states: list[Tensor]) -> list[Tensor]:
+        return [gates.tanh()]
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return functional.linear(hidden, self.output_weight, self.output_bias).tanh()

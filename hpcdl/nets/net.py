@@ -1,0 +1,85 @@
+"""The interface that training, testing and timing use, whatever a net was built from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from hpcdl.config.net import Shape
+from hpcdl.nets.layer import Context, Step, Tally
+
+Blobs = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Param:
+    """A weight blob, in Caffe's shape. In memory a 4-D one may be channels_last.
+
+    It is learnt if `tensor.requires_grad`: not so with `lr_mult` 0, nor for a `statistic`, which
+    the forward pass updates (BatchNorm's).
+    """
+
+    layer: str
+    index: int
+    tensor: nn.Parameter
+    lr_mult: float = 1.0
+    decay_mult: float = 1.0
+    statistic: bool = False
+
+
+class Net(nn.Module):
+    """Called with a dict of input tensors, it gives a dict of all named blobs.
+
+    Any batch size will do. Inputs of any number type and memory layout are accepted; float32
+    images in channels_last are used without a copy.
+    """
+
+    name: str
+    input_shapes: dict[str, Shape]
+    blob_shapes: dict[str, Shape]
+    outputs: list[str]  # the blobs that no layer reads, which is what Caffe logs
+    params: list[Param]  # in the order of Caffe's solver history; a shared blob is here once
+    warnings: tuple[str, ...] = ()  # about fields that have no effect
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.context = Context(seed)
+
+    def forward(self, inputs: Blobs, step: Step | None = None) -> dict[str, Tensor]:
+        return self.run(inputs, None, step)
+
+    def run(
+        self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None
+    ) -> dict[str, Tensor]:
+        """Only the `wanted` blobs (None: all), running only the layers that they need."""
+        raise NotImplementedError
+
+    def loss(
+        self, inputs: Blobs, step: Step | None = None, report: Iterable[str] = ()
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The training pass: the weighted loss, and the blobs in `report` (say, `outputs`)."""
+        raise NotImplementedError
+
+    def tally(self, inputs: Blobs, step: Step | None = None) -> dict[str, Tally]:
+        """The testing pass: each scalar or per-class output as a ratio of float64 tensors.
+
+        Add up totals and divisors over batches and ranks, then divide (0 if the divisor is 0).
+        """
+        raise NotImplementedError
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """The weight in the loss of each blob that counts towards it."""
+        raise NotImplementedError
+
+    def named_layers(self) -> list[tuple[str, nn.Module]]:
+        """The layers in order. Each is run by calling it, so module hooks fire."""
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Tensor]:
+        """All that a weights file holds, by its key there; detached, but not copied."""
+        raise NotImplementedError
+
+    def _begin(self, step: Step | None) -> None:
+        """A caller who counts no steps still gets new dropout masks in each pass."""
+        self.context.step = step or Step(self.context.step.iteration + 1)

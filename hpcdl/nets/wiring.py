@@ -1,0 +1,66 @@
+"""Which layers a pass runs, and which of them may work in place.
+
+A name is reused by in-place layers, so every top gets a numbered slot of its own.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hpcdl.config.net import LayerSpec
+from hpcdl.nets.layer import Layer
+
+
+class Wire(NamedTuple):
+    bottoms: tuple[int, ...]
+    tops: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    bottoms: tuple[int, ...]
+    tops: tuple[int, ...]
+    spent: tuple[int, ...]  # slots that no later call reads
+
+
+class Wiring:
+    def __init__(self, inputs: Sequence[str], specs: Sequence[LayerSpec]) -> None:
+        self.names = list(inputs)  # by slot
+        self.last = {name: slot for slot, name in enumerate(inputs)}  # a name's final slot
+        self.wires: list[Wire] = []
+        for spec in specs:
+            bottoms = tuple(self.last[name] for name in spec.bottoms)
+            tops = tuple(range(len(self.names), len(self.names) + len(spec.tops)))
+            self.names += spec.tops
+            self.last.update(zip(spec.tops, tops, strict=True))
+            self.wires.append(Wire(bottoms, tops))
+
+    def schedule(self, layers: Sequence[Layer], wanted: Collection[int]) -> list[Call]:
+        """The calls that fill the `wanted` slots."""
+        needed = set(wanted)
+        chosen: list[tuple[Layer, Wire, tuple[int, ...]]] = []
+        for layer, wire in zip(reversed(layers), reversed(self.wires), strict=True):
+            if needed.intersection(wire.tops):
+                chosen.append((layer, wire, tuple(set(wire.bottoms) - needed)))
+                needed.update(wire.bottoms)
+        chosen.reverse()
+
+        readers = Counter(slot for _, wire, _ in chosen for slot in wire.bottoms)
+        scratch = {slot for layer, wire, _ in chosen if layer.top_is_scratch for slot in wire.tops}
+        private = {slot for slot in scratch if readers[slot] == 1 and slot not in wanted}
+        calls = []
+        for layer, wire, spent in chosen:
+            function: Callable[..., Any] = layer
+            if layer.can_overwrite and wire.bottoms[0] in private:
+                function = partial(layer, overwrite=True)
+            if not all(layer.spec.settings.propagate_down):
+                function = partial(_cut_gradients, function, layer.spec.settings.propagate_down)
+            calls.append(Call(function, wire.bottoms, wire.tops, spent))
+        return calls
+
+
+def _cut_gradients(function: Callable[..., Any], passes: Sequence[bool], *bottoms: Tensor) -> Any:
+    return function(*(x if keep else x.detach() for x, keep in zip(bottoms, passes, strict=True)))
