@@ -5,9 +5,7 @@ from importlib import import_module
 # Loaded on first use: every command imports this file, and most need no torch.
 _PUBLIC = {
     "Layer": "hpcdl.api",
-    "Layer": "hpcdl.api",
     "load_net": "hpcdl.api",
-    "register_layer": "hpcdl.api",
     "register_layer": "hpcdl.api",
 }
 

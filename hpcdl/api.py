@@ -1,16 +1,15 @@
-"""Nets from Python: `hpcdl.load_net`, and layer types of your own."""
+"""What `import hpcdl` offers for nets."""
 
 import os
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from hpcdl.config.net import Phase, describe
-from hpcdl.config.training import model_source
+from hpcdl.config.net import NetState, Phase
+from hpcdl.config.training import find_weights, model_source
 from hpcdl.errors import InputError, warn
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.net import Net
 from hpcdl.nets.weights import load_weights
-from hpcdl.probe import probe_inputs
 
 __all__ = ["Layer", "load_net", "register_layer"]
 
@@ -21,18 +20,25 @@ def load_net(
     model: str | os.PathLike[str],
     weights: str | os.PathLike[str] | None = None,
     phase: str = "test",
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+    seed: int = 0,
 ) -> Net:
-    """An nn.Module that maps a dict of input tensors to a dict of all named blobs.
+    """An `nn.Module` that maps a dict of input tensors to a dict of all named blobs.
 
-    `model` is a .prototxt, a bundled net's name or `my_pkg.nets:build`. `weights` is a
-    .caffemodel or .safetensors file; without it the net's fillers give the weights.
+    `model` is a prototxt file, a bundled net's name or `my_pkg.nets:build`. `input_shapes`, batch
+    axis included, is for data layers that do not declare theirs.
     """
     if phase.lower() not in _PHASES:
-        raise InputError(f"phase must be 'train' or 'test', not '{phase}'.")
-    source = model_source(os.fspath(model), _PHASES[phase.lower()])
-    for message in () if source.factory else describe(source).warnings:
-        warn(message)
-    net = build_net(source, probe_inputs(source).shapes)
-    if weights is not None:
-        load_weights(net, Path(weights))
+        raise InputError(f"phase cannot be '{phase}'. Use 'train' or 'test'.")
+    state = NetState(level=level, stage=list(stages))
+    source = model_source(os.fspath(model), _PHASES[phase.lower()], state)
+    net = build_net(source, input_shapes, seed=seed)
+    for text in net.warnings:
+        warn(text)
+    for location in find_weights(os.fspath(weights)) if weights else ():
+        for text in load_weights(net, location).warnings():
+            warn(text)
     return net

@@ -1,165 +1,131 @@
-"""What a net's data layers feed it: their sources, and their shapes when the data is absent."""
+"""The shapes of a net's inputs: as declared or, with no data to look at, assumed."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from hpcdl.config import urls
-from hpcdl.config.datasets import DataSource, Filler, Kind, Transform
 from hpcdl.config.layer_checks import own_block
 from hpcdl.config.net import LayerSpec, NetDescription, Shape
 
-_KINDS: dict[str, Kind] = {"HDF5Data": "hdf5", "ImageData": "image_list"}
-# A database's name usually tells what is in it.
-_USUAL_SHAPES = {
-    "mnist": (1, 28, 28),
-    "cifar": (3, 32, 32),
-    "svhn": (3, 32, 32),
-    "ilsvrc": (3, 256, 256),
-    "imagenet": (3, 256, 256),
-}
+_USUAL_IMAGE = (3, 224, 224)
+_IMAGES_BY_WORD = {"mnist": (1, 28, 28), "lenet": (1, 28, 28), "cifar": (3, 32, 32)}
 
 
 class Inputs(NamedTuple):
     shapes: dict[str, Shape]  # with the batch axis
-    assumptions: list[str]  # sentences for the user, about shapes that the net does not state
+    assumed: list[str]  # the inputs whose shape is a guess
+
+    def notice(self) -> str | None:
+        """What to tell the user about the guesses."""
+        guesses = [f"'{name}' is {'x'.join(map(str, self.shapes[name]))}" for name in self.assumed]
+        return f"No data was read: assuming that {', '.join(guesses)}." if guesses else None
 
 
-def data_source(layer: LayerSpec, net_path: str) -> DataSource:
-    """The layer's feed. Nothing is read, and the data need not exist."""
-    block, folder = own_block(layer.settings), Path(net_path).parent
-    declared = _declared_shapes(layer)
-    values: dict[str, Any] = {
-        "phase": "train" if layer.phase == "TRAIN" else "test",
-        "tops": layer.tops,
-        "shapes": tuple(shape[1:] for shape in declared),
-        "batch_size": declared[0][0]
-        if declared and declared[0]
-        else getattr(block, "batch_size", 1),
-    }
-    if layer.type == "DummyData":
-        fillers = tuple(_filler(layer, filler) for filler in block.data_filler)
-        return DataSource(kind="dummy", fillers=fillers, **values)
-    if layer.type not in ("HDF5Data", "Input"):
-        values["transform"] = _transform(layer.settings.transform_param, folder)
-    if layer.type == "Data" and block.force_encoded_color:
-        values["transform"] = replace(values["transform"], force_color=True)
-    if layer.type in ("CoSData", "Input", "WindowData") or not block.source:
-        return DataSource(kind="input", **values)
-    if layer.type == "ImageData":
-        values |= {name: getattr(block, name) for name in ("new_height", "new_width", "is_color")}
-        values["root_folder"] = block.root_folder and urls.resolve(block.root_folder, folder)
-    return DataSource(
-        kind=_KINDS.get(layer.type, "auto"),
-        path=urls.resolve(block.source, folder),
-        shuffle=getattr(block, "shuffle", False),
-        **values,
-    )
-
-
-def assume_inputs(description: NetDescription, known: Mapping[str, Shape] | None = None) -> Inputs:
-    """Each input's shape without reading any data: `known`, else declared, else guessed."""
-    inputs = Inputs({}, [])
+def assume_inputs(
+    net: NetDescription, known: Mapping[str, Shape] | None = None, batch_size: int | None = None
+) -> Inputs:
+    """Every input's shape. `batch_size` replaces the net's own, in those that are not `known`."""
     known = known or {}
-    for layer in description.data_layers:
-        declared = [] if set(layer.tops) <= set(known) else _declared_shapes(layer)
-        crop = layer.settings.transform_param.crop_size
-        if layer.type == "MemoryData" and declared and crop:
-            declared[0] = (*declared[0][:2], crop, crop)
-        for index, top in enumerate(layer.tops):
-            if top in known:
-                shape = known[top]
-            elif index < len(declared):
-                shape = declared[index]
-            else:
-                batch = inputs.shapes[layer.tops[0]][0] if index else _batch_size(layer)
-                shape = (batch, *_guess_sample(layer, index, description))
-                if index == 0:
-                    inputs.assumptions.append(
-                        f"{layer.place}: without its data, '{top}' is taken to have shape {shape}."
-                    )
-            inputs.shapes[top] = shape
+    inputs = Inputs({}, [])
+    for layer in net.layers:
+        if layer.type == "DummyData":  # it makes its own values, unless it is fed
+            fed = batch_size or any(top in known for top in layer.tops)
+            if not fed or not any(layer is other for other in feeding_layers(net)):
+                continue
+        elif not layer.is_data:
+            continue
+        shapes = declared_shapes(layer)
+        if shapes is None:
+            samples = [_guess_sample(net, layer), *[()] * (len(layer.tops) - 1)]
+            shapes = [(batch_size_of(layer), *sample) for sample in samples]
+            inputs.assumed.extend(top for top in layer.tops[:1] if top not in known)
+        for top, shape in zip(layer.tops, shapes, strict=True):
+            if batch_size and shape[:1] == (batch_size_of(layer),):
+                shape = (batch_size, *shape[1:])
+            inputs.shapes[top] = known.get(top, shape)
     return inputs
+
+
+def feeding_layers(net: NetDescription) -> list[LayerSpec]:
+    """The data layers or, in a benchmark net that has none, the DummyData layers in their place."""
+    dummies = [layer for layer in net.layers if layer.type == "DummyData" and layer.tops]
+    if net.data_layers or not dummies:
+        return net.data_layers
+    batch = dummy_shapes(dummies[0])[0][:1]
+    return [
+        layer
+        for layer in dummies
+        if batch
+        and all(shape[:1] == batch for shape in dummy_shapes(layer))
+        and all(
+            filler.type in ("constant", "uniform", "gaussian") and filler.sparse < 0
+            for filler in layer.settings.dummy_data_param.data_filler
+        )
+    ]
+
+
+def batch_size_of(layer: LayerSpec) -> int:
+    if layer.type in ("Input", "DummyData"):
+        return ((declared_shapes(layer) or [()])[0] or (1,))[0]
+    return int(own_block(layer.settings).batch_size) or 1
+
+
+def declared_shapes(layer: LayerSpec) -> list[Shape] | None:
+    """Each top's shape, where the layer itself gives it."""
+    block = own_block(layer.settings)
+    if layer.type == "DummyData":
+        return dummy_shapes(layer)
+    if layer.type == "Input":
+        return _one_each(layer, [tuple(shape.dim) for shape in block.shape] or [()])
+    if layer.type == "MemoryData":
+        crop = layer.settings.transform_param.crop_size
+        samples = [(block.channels, crop or block.height, crop or block.width)]
+    elif layer.type == "CoSData" and block.top and block.top[0].height:
+        top = block.top[0]
+        crop = top.transform_param.crop_size
+        height, width = top.out_height or top.height, top.out_width or top.width
+        samples = [(top.out_channels or top.channels or 1, crop or height, crop or width)]
+    elif layer.type == "ImageData" and (
+        block.new_height or layer.settings.transform_param.crop_size
+    ):
+        crop = layer.settings.transform_param.crop_size
+        samples = [(3 if block.is_color else 1, crop or block.new_height, crop or block.new_width)]
+    else:
+        return None
+    rest: list[Shape] = [()] * (len(layer.tops) - 1)
+    return [(batch_size_of(layer), *sample) for sample in (*samples, *rest)]
 
 
 def dummy_shapes(layer: LayerSpec) -> list[Shape]:
     block = layer.settings.dummy_data_param
     if block.shape:
         return _one_each(layer, [tuple(shape.dim) for shape in block.shape])
-    axes = (block.num, block.channels, block.height, block.width)
-    return list(zip(*(_one_each(layer, list(axis)) for axis in axes), strict=True))
+    axes = [block.num, block.channels, block.height, block.width]
+    if any(len(sizes) not in (1, len(layer.tops)) for sizes in axes):
+        raise layer.error("give it one shape, or one for each top.")
+    return [tuple(sizes[i % len(sizes)] for sizes in axes) for i in range(len(layer.tops))]
 
 
-def _one_each(layer: LayerSpec, values: list[Any]) -> list[Any]:
-    if len(values) not in (1, len(layer.tops)):
-        raise layer.error("give one shape, or one for each top.")
-    return values * len(layer.tops) if len(values) == 1 else values
-
-
-def _declared_shapes(layer: LayerSpec) -> list[Shape]:
-    block = own_block(layer.settings)
-    shapes: list[Shape] = []
-    if layer.type == "Input":
-        shapes = _one_each(layer, [tuple(shape.dim) for shape in block.shape])
-    elif layer.type == "DummyData":
-        shapes = dummy_shapes(layer)
-    elif layer.type == "MemoryData":
-        shapes = [(block.batch_size, block.channels, block.height, block.width)]
-    elif layer.type == "CoSData":
-        sizes = [(top.channels, top.height, top.width) for top in block.top]
-        shapes = [(block.batch_size, *(size or 1 for size in three)) for three in sizes]
+def _one_each(layer: LayerSpec, shapes: list[Shape]) -> list[Shape]:
+    if len(shapes) not in (1, len(layer.tops)):
+        raise layer.error("give it one shape, or one for each top.")
     if any(size < 1 for shape in shapes for size in shape):
-        raise layer.error(f"every dim must be above 0, but its shapes are {shapes}.")
-    return shapes
+        raise layer.error("every dim must be above 0.")
+    return shapes * len(layer.tops) if len(shapes) == 1 else shapes
 
 
-def _batch_size(layer: LayerSpec) -> int:
-    return int(own_block(layer.settings).batch_size)
-
-
-def _guess_sample(layer: LayerSpec, index: int, description: NetDescription) -> Shape:
-    readers = [item for item in description.layers if layer.tops[0] in item.bottoms]
-    if layer.type == "HDF5Data" and any(reader.type == "Embed" for reader in readers):
-        return (1,)  # one stream of words
-    if index:
-        return ()
-    block, transform = own_block(layer.settings), layer.settings.transform_param
-    hints = f"{block.source} {transform.mean_file} {description.name}".lower()
-    channels, *sides = next((s for word, s in _USUAL_SHAPES.items() if word in hints), (3, 0, 0))
-    if layer.type == "ImageData":
-        channels = 3 if block.is_color else 1
-        sides = [block.new_height or sides[0], block.new_width or sides[1]]
-    if transform.force_color or transform.force_gray:
+def _guess_sample(net: NetDescription, layer: LayerSpec) -> Shape:
+    reader = next((other for other in net.layers if layer.tops[0] in other.bottoms), layer)
+    if reader.type in ("Embed", "LSTM", "RNN"):
+        return (1,)
+    transform = layer.settings.transform_param
+    clues = f"{own_block(layer.settings).source} {transform.mean_file} {net.name}".lower()
+    channels, *sizes = next(
+        (shape for word, shape in _IMAGES_BY_WORD.items() if word in clues), _USUAL_IMAGE
+    )
+    if transform.force_gray or transform.force_color:
         channels = 3 if transform.force_color else 1
-    if readers and readers[0].type == "Slice" and "siamese" in hints:
-        channels *= len(readers[0].tops)
     if len(transform.mean_value) > 1:
         channels = len(transform.mean_value)
-    if transform.crop_size:
-        sides = [transform.crop_size] * 2
-    if not all(sides):
-        raise layer.error(
-            "its data is not here, and nothing tells its shape. Fetch the data, set crop_size, "
-            "or use a deploy net with an Input layer."
-        )
-    return (channels, *sides)
-
-
-def _transform(block: Any, folder: Path) -> Transform:
-    return Transform(
-        scale=block.scale,
-        mean_file=block.mean_file and urls.resolve(block.mean_file, folder),
-        mean_values=tuple(block.mean_value),
-        crop_size=block.crop_size,
-        mirror=block.mirror,
-        force_color=block.force_color,
-        force_gray=block.force_gray,
-    )
-
-
-def _filler(layer: LayerSpec, block: Any) -> Filler:
-    if block.type not in ("constant", "uniform", "gaussian"):
-        raise layer.error(f"it cannot feed '{block.type}'. Use constant, uniform or gaussian.")
-    return Filler(**{name: getattr(block, name) for name in Filler.__struct_fields__})
+    elif reader.type == "Slice":  # a siamese net keeps a pair in one record
+        channels *= len(reader.tops)
+    return (channels, *(transform.crop_size or size for size in sizes))

@@ -1,24 +1,26 @@
-"""The solver: Caffe's keys with Caffe's meanings, from YAML or prototxt."""
+"""A solver's values. docs/solver.md gives each key's meaning."""
 
 import math
 from typing import Annotated, Literal
 
 import msgspec
 
-from hpcdl.config.datasets import DataFiles
+from hpcdl.config.datasets import DataFiles, Transform
 from hpcdl.config.net import NetState
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
+Size = Annotated[int, msgspec.Meta(ge=1)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
 SolverType = Literal["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"]
+LrPolicy = Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid"]
 
 
 class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Stored in run.json, so a new key needs a default, and a default never changes."""
+    """It is stored in run.json, so a new key needs a default, and no default may change."""
 
-    # The nets. A `*_param` key holds a net's prototxt text.
+    # The `_param` keys hold a net's prototxt text.
     net: str | None = None
     net_param: str | None = None
     train_net: str | None = None
@@ -29,88 +31,87 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
     test_state: list[NetState] = []
     weights: list[str] = []
 
-    # The data. What is unset is left to the net's data layers.
+    # What is None is left to the net's data layers.
     data: str | DataFiles | None = None
-    batch_size: Positive | None = None  # per rank
-    test_batch_size: Positive | None = None
+    batch_size: Size | None = None  # per rank
+    test_batch_size: Size | None = None
     shuffle: bool | None = None
+    transform: Transform | None = None
     cache: bool = False
     stage_data: bool = False
 
-    # The update
     type: SolverType = "SGD"
     base_lr: Amount = 0.0
-    lr_policy: Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid"] = "fixed"
-    gamma: float = 0.0
-    power: float = 0.0
-    stepsize: Count = 0
-    stepvalue: list[Count] = []
-    warmup_iter: Count = 0
-    warmup_start_lr: Amount = 0.0
     momentum: Fraction = 0.0
     momentum2: Fraction = 0.999
     rms_decay: Fraction = 0.99
     delta: Amount = 1e-8
     weight_decay: Amount = 0.0
     regularization_type: Literal["L1", "L2"] = "L2"
-    clip_gradients: float = -1.0  # below 0: off
-    iter_size: Positive = 1
+    clip_gradients: float = -1.0  # off when negative
+    iter_size: Size = 1
 
-    # The run
-    max_iter: Count | None = None
-    epochs: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    test_iter: list[Positive] = []
+    lr_policy: LrPolicy = "fixed"
+    gamma: float = 0.0
+    power: float = 0.0
+    stepsize: Count = 0
+    stepvalue: list[Count] = []
+    warmup_iter: Count = 0
+    warmup_start_lr: Amount = 0.0
+
+    max_iter: Count = 0
+    epochs: Annotated[float, msgspec.Meta(gt=0)] | None = None  # in max_iter's place
+    display: Count = 0
+    average_loss: Size = 1
+    test_iter: list[Size] = []
     test_interval: Count = 0
     test_initialization: bool = True
     test_compute_loss: bool = False
-    display: Count = 0
-    average_loss: Positive = 1
     snapshot: Count = 0
-    snapshot_prefix: str | None = None
+    snapshot_prefix: str = ""
     snapshot_after_train: bool = True
-    random_seed: int = -1
     solver_mode: Literal["CPU", "GPU"] | None = None
-    device_id: Count = 0
+    random_seed: int = 0
 
-    # Read, but without effect: see IDLE_KEYS.
-    debug_info: bool = False
-    engine: str | None = None
-    layer_wise_reduce: bool = True
-    local_gw_ratio: Amount = 0.001
-    local_lr_auto: bool = False
-    snapshot_diff: bool = False
+    # Accepted, with a warning: see IDLE_KEYS.
     snapshot_format: Literal["BINARYPROTO", "HDF5"] = "BINARYPROTO"
+    snapshot_diff: bool = False
+    device_id: int = 0
+    debug_info: bool = False
+    layer_wise_reduce: bool = True
+    engine: str = ""
+    local_lr_auto: bool = False
+    local_gw_ratio: float = 0.001
 
-    def problems(self) -> dict[str, str]:
-        """What is wrong between keys, by the key to blame."""
-        found = {}
+    def problem(self) -> tuple[str, str] | None:
+        """The first key that cannot work with the others, and what is wrong."""
         for key in self.__struct_fields__:
             if isinstance(value := getattr(self, key), float) and not math.isfinite(value):
-                found[key] = f"{key} must be a finite number."
-        nets = [key for key in NET_KEYS if getattr(self, key) is not None]
-        if len(nets) != 1:
-            found[nets[-1] if nets else "net"] = f"give exactly one of {', '.join(NET_KEYS)}."
-        if (self.max_iter is None) == (self.epochs is None):
-            found["epochs"] = "give either max_iter or epochs."
-        needs = {"step": ("gamma", "stepsize"), "exp": ("gamma",), "multistep": ("gamma",)}
-        for key in needs.get(self.lr_policy, ()):
-            if getattr(self, key) <= 0:
-                found["lr_policy"] = f"lr_policy '{self.lr_policy}' needs a {key} above 0."
-        if self.stepvalue != sorted(self.stepvalue):
-            found["stepvalue"] = "list the stepvalue iterations in rising order."
+                return key, f"{key} must be a finite number, not {value}."
         if self.momentum and self.type in ("AdaGrad", "RMSProp"):
-            found["momentum"] = f"{self.type} has no momentum. Remove that key."
-        return found
+            return "momentum", f"{self.type} takes no momentum. Remove it."
+        if self.lr_policy == "step" and not self.stepsize:
+            return "lr_policy", "lr_policy step needs a stepsize above 0. Add one."
+        if self.lr_policy in ("step", "exp") or (self.lr_policy == "multistep" and self.stepvalue):  # noqa: SIM102
+            if self.gamma <= 0:
+                return "lr_policy", f"lr_policy {self.lr_policy} needs a gamma above 0. Add one."
+        if self.lr_policy == "inv" and self.gamma < 0:
+            return "gamma", "lr_policy inv needs a gamma of 0 or more."
+        if self.stepvalue != sorted(self.stepvalue):
+            return "stepvalue", "stepvalue must rise. Sort the values."
+        if self.epochs and self.max_iter:
+            return "epochs", "epochs and max_iter are both given. Keep one."
+        return None
 
 
-NET_KEYS = ("net", "net_param", "train_net", "train_net_param")
-# Setting one of these is a warning, which ends with these words.
+# Keys that change nothing here, and what happens instead.
 IDLE_KEYS = {
-    "debug_info": "",
-    "engine": " The --engine flag chooses how ranks communicate.",
-    "layer_wise_reduce": " Gradients always travel during the backward pass.",
-    "local_gw_ratio": "",
-    "local_lr_auto": " Without its per-layer scaling (LARS), base_lr may be far too high.",
-    "snapshot_diff": "",
-    "snapshot_format": " Snapshots are .safetensors, and .caffemodel with snapshot_prefix.",
+    "snapshot_format": ".caffemodel files are written in the binary format",
+    "snapshot_diff": "gradients are not saved",
+    "device_id": "choose GPUs with --gpu",
+    "debug_info": "blobs are not logged",
+    "layer_wise_reduce": "gradients always travel during the backward pass",
+    "engine": "PyTorch chooses the kernels",
+    "local_lr_auto": "layer-wise rates (LARS) are not applied, so lower base_lr to suit",
+    "local_gw_ratio": "layer-wise rates (LARS) are not applied",
 }

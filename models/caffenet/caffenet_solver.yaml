@@ -1,7 +1,8 @@
-# ImageNet, packed at 256x256 with `hpcdl data pack`. The rates suit a global batch of 256.
+# The ImageNet schedule, for an effective batch of 256. Name your data:
+#   --set data.train=train_lmdb --set data.test=val_lmdb
+# (`hpcdl data pack --resize 256` makes those), or try it with --set data=synthetic.
 net: caffenet
-data: {train: ilsvrc12_train_lmdb, test: ilsvrc12_val_lmdb}
-batch_size: 256  # per rank
+batch_size: 256 # per rank; --global-batch 256 keeps the schedule on many ranks
 shuffle: true
 base_lr: 0.01
 momentum: 0.9

@@ -1,7 +1,7 @@
 # Get the data first: hpcdl data get cifar10
 net: cifar10_quick
 data: cifar10
-batch_size: 100  # per rank
+batch_size: 100 # per rank
 shuffle: true
 base_lr: 0.001
 momentum: 0.9
