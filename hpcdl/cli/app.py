@@ -1,6 +1,7 @@
 """The `hpcdl` command: its subcommands, and what becomes of an error."""
 
 import os
+import re
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -11,8 +12,26 @@ from hpcdl.errors import reported_errors
 
 # Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
 COMMANDS: list[str] = [
+    "submit",
+    "run",
+    "status",
+    "logs",
+    "wait",
+    "cancel",
+    "resume",
+    "why",
+    "train",
+    "site",
+    "topo",
+    "doctor",
+    "data",
+    "classify",
     "setup",
 ]
+
+# Caffe's tool spells its flags with one dash.
+_CAFFE_COMMANDS = ("train", "test", "time")
+_CAFFE_FLAG = re.compile(r"^-(solver|model|weights|snapshot|gpu|iterations|phase|stage|level)(?==|$)")
 
 
 def _options(
@@ -45,5 +64,7 @@ def main() -> None:
     if "--debug" in arguments[:ours]:  # accepted anywhere, and passed on to the ranks
         arguments.remove("--debug")
         os.environ["HPCDL_DEBUG"] = "1"
+    if arguments and arguments[0] in _CAFFE_COMMANDS:
+        arguments = [_CAFFE_FLAG.sub(r"-\g<0>", word) for word in arguments]
     with reported_errors():
         build_app(arguments[0] if arguments else None)(arguments, prog_name="hpcdl")

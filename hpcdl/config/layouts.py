@@ -40,8 +40,10 @@ class Layout:
 def find_layout(location: str, kind: str = "auto", phase: str = "train") -> Layout:
     """`phase` chooses between the files of a folder that holds all of MNIST or CIFAR-10."""
     names = urls.names_in(location)
-    if not names and urls.is_url(location):  # a web server need not list its folders
-        names = [name for name in (PARTS_FILE, "data.mdb") if _has(location, name)]
+    if not names and location.startswith(
+        ("http://", "https://")
+    ):  # a web server need not list its folders
+        names = [name for name in (PARTS_FILE, "data.mdb") if urls.exists(f"{location}/{name}")]
     if names:
         return _folder_layout(location, names, phase)
     if not urls.exists(location):
@@ -78,10 +80,6 @@ def _hdf5_files(location: str) -> tuple[str, ...]:
     if not files:
         raise InputError(f"{location} is empty. List an HDF5 file on each line.")
     return tuple(files)
-
-
-def _has(folder: str, name: str) -> bool:
-    return "." not in urls.name_of(folder)[-9:] and urls.exists(f"{folder}/{name}")
 
 
 def _folder_layout(folder: str, names: list[str], phase: str) -> Layout:

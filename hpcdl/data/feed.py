@@ -29,7 +29,7 @@ MAX_THREADS = 8
 
 
 class Feed:
-    """An opened source. Tensors are float32, but int64 for word numbers and feature hashes.
+    """An opened source. As in Caffe every tensor is float32, labels too.
 
     With `pin_memory`, for CUDA, batches are page-locked and always prepared ahead.
     """
@@ -117,15 +117,14 @@ class Feed:
         columns = self._reader.read(samples) if len(samples) else []
         batch = {}
         for number, (top, shape) in enumerate(self.shapes.items()):
-            dtype = np.int64 if number == 0 and self._stored.first_is_whole else np.float32
             if not columns:
-                array = empty_batch(0, shape, dtype)
-            elif self._stored.first_is_whole and shape and isinstance(columns[number], list):
-                array = padded(columns[number], dtype)  # sparse rows from several parts
-            elif number == 0 and dtype is np.float32:
+                array = empty_batch(0, shape)
+            elif self._stored.indexed and shape and isinstance(columns[number], list):
+                array = padded(columns[number])  # sparse rows from several parts
+            elif number == 0 and not self._stored.indexed:
                 array = self._transform(columns[0], places, seed)
             else:
-                array = channels_last(np.array(columns[number], dtype))
+                array = channels_last(np.array(columns[number], np.float32))
             tensor = torch.from_numpy(array)
             batch[top] = tensor.pin_memory() if self._pin_memory else tensor
         return batch

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -28,16 +28,23 @@ def run_ahead(
 ) -> Generator[Result, None, None]:
     """`map(work, jobs)`, with at most `threads` + 1 results made before they are asked for."""
     pool = ThreadPoolExecutor(threads, "hpcdl-data", initializer=_spread)
+    return in_order(pool, work, jobs, ahead=threads + 1)
+
+
+def in_order(
+    pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], *, ahead: int
+) -> Generator[Result, None, None]:
+    """Unlike `pool.map`, this takes jobs only as results are used. It shuts the pool down."""
     pending: deque[Future[Result]] = deque()
     try:
         for job in jobs:
             pending.append(pool.submit(work, job))
-            if len(pending) > threads + 1:
+            if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(cancel_futures=True)
 
 
 def _spread() -> None:

@@ -22,7 +22,7 @@ class Reader(ABC):
     """Random access to stored samples. Several threads may read at once."""
 
     costly = False  # reading waits for files or decodes them, so it should run ahead
-    first_is_whole = False  # the first column holds whole numbers, too large for float32
+    indexed = False  # the first column holds word numbers or hashes, which are not transformed
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -105,7 +105,7 @@ class Parts(Reader):
                     )
                 self._opened[number] = part
                 self.costly |= part.costly
-                self.first_is_whole = part.first_is_whole
+                self.indexed = part.indexed
             return self._opened[number]
 
 
@@ -137,9 +137,9 @@ def stacked(rows: list[Array]) -> Column:
     return np.array(rows) if small and len({row.shape for row in rows}) == 1 else rows
 
 
-def padded(rows: Sequence[Any] | Array, dtype: type, least_width: int = 1) -> Array:
+def padded(rows: Sequence[Any] | Array, least_width: int = 1) -> Array:
     """Rows of different lengths as one array, filled up with zeros."""
-    result: Array = np.zeros((len(rows), max(least_width, *map(len, rows))), dtype)
+    result: Array = np.zeros((len(rows), max(least_width, *map(len, rows))), np.float32)
     for target, row in zip(result, rows, strict=True):
         target[: len(row)] = row
     return result

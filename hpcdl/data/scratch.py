@@ -80,7 +80,7 @@ def upload(file: Path, url: str) -> None:
 
 
 @contextmanager
-def writing_folder(location: str, *, last: str) -> Iterator[Path]:
+def writing_folder(location: str, *, last: str = "") -> Iterator[Path]:
     """As `writing`, for a new folder. A URL has no renaming, so there `last` goes last."""
     if urls.names_in(location) or os.path.isfile(location):
         raise InputError(f"{location} already exists. Remove it, or choose another output.")

@@ -41,7 +41,7 @@ def write_dictionary(
             label, tab, text = line.partition("\t")
             if not tab or not label.strip():
                 raise InputError(f"{file}:{number}: {_NO_TAB}")
-            if not _is_header(line):
+            if not is_header(line):
                 names.add(label.strip())
                 counts.update(words_of(text))
     kept = sorted(counts, key=lambda word: (-counts[word], word))[: size - FIRST_WORD]
@@ -64,15 +64,15 @@ class TextReader(Reader):
     """Tops: word numbers, the label, and an LSTM's `cont`.
 
     Short texts are padded in front, and `cont` is 0 up to and including the first word. So the
-    last step is always the last word, and padding never reaches it.
+    last step is always the last word, and padding never reaches the state.
     """
 
     costly = True
-    first_is_whole = True
+    indexed = True
 
     def __init__(self, lines: LineFile, source: DataSource) -> None:
         self._lines = lines
-        self._first = int(len(lines) > 0 and _is_header(lines[0]))
+        self._first = int(len(lines) > 0 and is_header(lines[0]))
         self._length = math.prod(source.shapes[0]) if source.shapes else DEFAULT_LENGTH
         self._words = read_numbering(source.dictionary, "dictionary", FIRST_WORD)
         self._labels = read_numbering(source.labels, "label list")
@@ -82,7 +82,7 @@ class TextReader(Reader):
         return len(self._lines) - self._first
 
     def read(self, samples: Indices) -> list[Column]:
-        numbers = np.full((len(samples), self._length), PADDING, np.int64)
+        numbers = np.full((len(samples), self._length), PADDING, np.float32)
         labels = np.empty(len(samples), np.float32)
         for row, index in enumerate((samples + self._first).tolist()):
             label, tab, text = self._lines[index].partition("\t")
@@ -98,5 +98,5 @@ class TextReader(Reader):
         return [numbers, labels, continues]
 
 
-def _is_header(line: str) -> bool:
+def is_header(line: str) -> bool:
     return len(line) < 20 and line.lower().split() == ["label", "text"]

@@ -100,10 +100,10 @@ class Transformer:
             )
 
 
-def empty_batch(rows: int, shape: tuple[int, ...], dtype: type = np.float32) -> Array:
+def empty_batch(rows: int, shape: tuple[int, ...]) -> Array:
     if len(shape) != 3:
-        return np.empty((rows, *shape), dtype)
-    return np.empty((rows, *shape[1:], shape[0]), dtype).transpose(0, 3, 1, 2)
+        return np.empty((rows, *shape), np.float32)
+    return np.empty((rows, *shape[1:], shape[0]), np.float32).transpose(0, 3, 1, 2)
 
 
 def channels_last(batch: Array) -> Array:
@@ -112,7 +112,7 @@ def channels_last(batch: Array) -> Array:
     rows, channels, height, width = batch.shape
     if channels == 1:  # the same memory, but PyTorch tells the formats apart by the strides
         return batch.reshape(rows, height, width, 1).transpose(0, 3, 1, 2)
-    result = empty_batch(rows, batch.shape[1:], batch.dtype.type)
+    result = empty_batch(rows, batch.shape[1:])
     for channel in range(channels):
         result[:, channel] = batch[:, channel]
     return result

@@ -13,6 +13,8 @@ from hpcdl.data.order import Indices
 from hpcdl.data.reader import Column, Reader, padded
 from hpcdl.errors import InputError, warn
 
+HASH_BITS = 24  # all that float32 holds exactly
+
 _SURVEYED_LINES = 1000
 
 
@@ -21,7 +23,7 @@ class Example:
     label: float | None = None
     importance: float = 1.0
     tag: str = ""
-    hashes: list[int] = field(default_factory=list)  # 32 bits; the layer folds them to its size
+    hashes: list[int] = field(default_factory=list)  # the layer folds them to its size
     values: list[float] = field(default_factory=list)
 
 
@@ -68,7 +70,7 @@ def _add_namespace(example: Example, section: str) -> None:
             if not math.isfinite(value):
                 raise ValueError(f"the value of '{feature[:40]}' is not finite")
         if value * scale:
-            example.hashes.append(feature_hash)
+            example.hashes.append(feature_hash % (1 << HASH_BITS))
             example.values.append(value * scale)
 
 
@@ -89,7 +91,7 @@ class VwReader(Reader):
     """Tops: feature hashes, their values, the label, the importance."""
 
     costly = True
-    first_is_whole = True
+    indexed = True
 
     def __init__(self, lines: LineFile, source: DataSource) -> None:
         self._lines = lines
@@ -106,8 +108,8 @@ class VwReader(Reader):
     def read(self, samples: Indices) -> list[Column]:
         examples = [self._example(index) for index in samples.tolist()]
         return [
-            padded([example.hashes for example in examples], np.int64, self._least_width),
-            padded([example.values for example in examples], np.float32, self._least_width),
+            padded([example.hashes for example in examples], self._least_width),
+            padded([example.values for example in examples], self._least_width),
             np.array([self._label(example) for example in examples], np.float32),
             np.array([example.importance for example in examples], np.float32),
         ]

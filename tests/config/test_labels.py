@@ -1,0 +1,53 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpcdl.config.labels import labelled_images
+from hpcdl.data.lines import stream_lines
+from hpcdl.errors import InputError
+
+
+def read(raw):
+    Path("labels").write_bytes(raw)
+    return list(labelled_images(stream_lines(Path("labels"), "labels file"), "labels"))
+
+
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.from_regex(r'[a-zé][a-z0-9é ,;/."]{0,12}\.(png|JPEG)', fullmatch=True),
+            st.integers(0, 999).map(str) | st.sampled_from(["cat", "Ankle boot"]),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    separator=st.sampled_from(",;\t "),
+    line_end=st.sampled_from(["\n", "\r\n", "\r", "\r\n\r\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    header=st.booleans(),
+)
+def test_what_a_spreadsheet_saves_reads_back(rows, separator, line_end, encoding, header):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=line_end)
+    writer.writerows([("file name", "label")] * header + rows)
+    assert read(text.getvalue().encode(encoding)) == rows
+
+
+def test_typed_forms():
+    typed = b"# made by hand\nmy cat 2.jpg   3\n b.png , 4.0,,\n5,c.png\nno_suffix 6"
+    assert read(typed) == [
+        ("my cat 2.jpg", "3"),
+        ("b.png", "4"),
+        ("c.png", "5"),
+        ("no_suffix", "6"),
+    ]
+
+
+@pytest.mark.parametrize("line", ["b.png", "b.png 1 2", "b.png 1 0", "b.png,1,train", "b.png 0.5"])
+def test_a_bad_line_is_named(line):
+    with pytest.raises(InputError, match="labels:2: expected an image's name and one label"):
+        read(f"a.png 0\n{line}\n".encode())
