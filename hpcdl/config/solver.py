@@ -50,12 +50,15 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
     regularization_type: Literal["L1", "L2"] = "L2"
     clip_gradients: float = -1.0  # off when negative
     iter_size: Size = 1
+    gradient_compression: Literal["none", "fp16"] = "none"
+    max_staleness: Count | None = None  # async; None: 4 updates for each worker
 
     lr_policy: LrPolicy = "fixed"
     gamma: float = 0.0
     power: float = 0.0
     stepsize: Count = 0
     stepvalue: list[Count] = []
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"  # by the global batch over batch_size
     warmup_iter: Count = 0
     warmup_start_lr: Amount = 0.0
 

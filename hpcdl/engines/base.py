@@ -53,6 +53,9 @@ class Engine(ABC):
     def close(self) -> None:
         """Leave in good order. Only for when every rank is known to be doing the same."""
 
+    def use_device(self, device: torch.device) -> None:
+        self.device = device
+
     def start_sum(self, tensor: Tensor) -> Pending:
         """Begin to replace `tensor` by its sum over the ranks. Finish with `wait`."""
         self.traffic.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
@@ -108,7 +111,7 @@ class Engine(ABC):
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise PeerLostError(
-                f"rank {self.rank} lost contact with another rank, whose log has the cause. "
+                f"rank {self.rank} lost a peer: the log of the rank that failed has the cause. "
                 f"({self.name}: {reason})"
             ) from error
         finally:

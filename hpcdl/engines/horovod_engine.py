@@ -37,11 +37,6 @@ class HorovodEngine(Engine):
         # changes the order of additions from run to run.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
         self._hvd = hvd = import_horovod()
-        if device.type == "cuda" and not (hvd.cuda_built() or hvd.rocm_built()):
-            raise HpcdlError(
-                "this Horovod was built without CUDA. Load a CUDA module and run "
-                "`hpcdl setup horovod --rebuild`, or use --engine torch."
-            )
         hvd.init()
         if hvd.size() != position.size:
             raise HpcdlError(
@@ -50,6 +45,14 @@ class HorovodEngine(Engine):
             )
         super().__init__(Position(hvd.rank(), hvd.size()), device)
         self._names_in_use: set[str] = set()
+
+    def use_device(self, device: torch.device) -> None:
+        if device.type == "cuda" and not (self._hvd.cuda_built() or self._hvd.rocm_built()):
+            raise HpcdlError(
+                "this Horovod was built without CUDA. Load a CUDA module and run "
+                "`hpcdl setup horovod --rebuild`, or use --engine torch."
+            )
+        super().use_device(device)
 
     def _start_sum(self, tensor: Tensor) -> Pending:
         # A name that comes back every step with the same size skips Horovod's negotiation.

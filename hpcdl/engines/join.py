@@ -62,6 +62,7 @@ def joined(engine: str = "auto", gpus: int = 0) -> Iterator[Engine]:
             opened = SoloEngine(device)
         else:
             opened = (HorovodEngine if chosen == "horovod" else TorchEngine)(position, device)
+        opened.use_device(device)
         environment.heartbeat()
         yield opened
         opened.barrier()  # mpirun kills the rest when one rank exits with 75

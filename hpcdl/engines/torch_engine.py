@@ -15,6 +15,10 @@ from hpcdl.runs.rank import Position
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
 
 
+def _has_nccl() -> bool:
+    return dist.is_nccl_available() and torch.cuda.is_available()
+
+
 class TorchEngine(Engine):
     name = "torch"
 
@@ -29,7 +33,7 @@ class TorchEngine(Engine):
                     f"0 as one of {size}. Give all the same WORLD_SIZE, and each job its own port."
                 )
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                "cpu:gloo,cuda:nccl" if _has_nccl() else "gloo",
                 store=store,
                 rank=position.rank,
                 world_size=position.size,

@@ -1,0 +1,17 @@
+"""`python -m hpcdl.bench REQUEST RESULT`: a rank of `hpcdl time` or `hpcdl test`."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from hpcdl.bench.perform import perform
+from hpcdl.bench.requests import Request
+from hpcdl.errors import reported_errors
+from hpcdl.runs.files import write_json
+
+if __name__ == "__main__":
+    with reported_errors():
+        request_file, result_file = map(Path, sys.argv[1:])
+        if result := perform(msgspec.json.decode(request_file.read_bytes(), type=Request)):
+            write_json(result_file, result)

@@ -1,0 +1,37 @@
+"""Carry out a timing or a test as one of the ranks."""
+
+from typing import Any
+
+from hpcdl.bench.requests import Request, Scoring
+from hpcdl.bench.timing import time_step
+from hpcdl.engines.base import Engine
+from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.errors import InputError
+from hpcdl.runs.metrics import finite_or_null
+from hpcdl.train import assembly, restoring
+
+
+def perform(request: Request, *, engine: str = "auto", gpus: int = 0) -> dict[str, Any] | None:
+    """The result on rank 0, and None elsewhere. What the launcher granted beats `gpus`."""
+    granted = granted_gpus()
+    with assembly.tuned_arithmetic(), joined(engine, gpus if granted is None else granted) as ranks:
+        result = (
+            score(request, ranks) if isinstance(request, Scoring) else time_step(request, ranks)
+        )
+    return result if ranks.rank == 0 else None
+
+
+def score(request: Scoring, engine: Engine) -> dict[str, Any]:
+    results = []
+    for plan in request.tests:
+        tester = assembly.open_tester(plan, 0, engine.device)
+        for location in request.weights if engine.rank == 0 else []:
+            restoring.load_with_warnings(tester.net, location)
+        restoring.broadcast_tensors(engine, list(tester.net.weights().values()))
+        if not (outputs := tester.run(engine)):
+            raise InputError(
+                f"{plan.net.path}: the net gives no loss or accuracy to test. Is it a deploy net? "
+                "Name the one with Accuracy and loss layers."
+            )
+        results.append({**finite_or_null(outputs), "samples": tester.samples})
+    return {**results[0], **({"tests": results} if len(results) > 1 else {})}

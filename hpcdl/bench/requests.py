@@ -1,0 +1,123 @@
+"""What `hpcdl time` and `hpcdl test` ask of their ranks. No torch here."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from hpcdl.config.datasets import sample_shapes
+from hpcdl.config.net import NetSource, NetState, Phase, Shape, describe
+from hpcdl.config.net_inputs import assume_inputs
+from hpcdl.config.solver import Solver
+from hpcdl.config.training import (
+    PARALLEL_MODES,
+    NetPlan,
+    find_weights,
+    model_source,
+    plan_model,
+    plan_test,
+    plan_training,
+)
+from hpcdl.errors import InputError, note, suggest, warn
+
+
+class Timing(msgspec.Struct, kw_only=True, tag=True):
+    net: NetSource
+    shapes: dict[str, Shape]  # with one rank's batch; empty if a user's module is to tell
+    solver: Solver
+    iterations: int
+    batch_size: int | None
+    global_batch: int | None
+    parallel: str
+    weights: list[str]
+
+
+class Scoring(msgspec.Struct, kw_only=True, tag=True):
+    tests: list[NetPlan]
+    weights: list[str]
+
+
+Request = Timing | Scoring
+
+
+def plan_timing(
+    *,
+    model: str | None,
+    solver: str | None,
+    overrides: Sequence[str],
+    phase: str,
+    state: NetState,
+    iterations: int,
+    batch_size: int | None,
+    global_batch: int | None,
+    parallel: str,
+    weights: str | None,
+) -> Timing:
+    _check_choice(model, solver, overrides)
+    if parallel not in PARALLEL_MODES:
+        raise InputError(f"--parallel cannot be '{parallel}'. {suggest(parallel, PARALLEL_MODES)}")
+    if batch_size and global_batch:
+        raise InputError("--batch-size is per rank and --global-batch for all. Give only one.")
+    shapes: dict[str, Shape] = {}
+    if solver:
+        plan = plan_training(solver, overrides=overrides, check_data=False)
+        net, values = plan.train.net, plan.solver
+        batch_size = batch_size or plan.train.batch_size
+        for source in plan.train.data:
+            known = sample_shapes(source) or {}
+            shapes |= {top: (source.batch_size, *shape) for top, shape in known.items()}
+    else:
+        net = model_source(model or "", _phase(phase), state)
+        values = Solver(momentum=0.9, weight_decay=5e-4)
+    if not net.factory:
+        description = describe(net)
+        shapes, assumptions = assume_inputs(description, shapes)
+        for message in description.warnings:
+            warn(message)
+        for message in assumptions:
+            note(message)
+    return Timing(
+        net=net,
+        shapes=shapes,
+        solver=values,
+        iterations=iterations,
+        batch_size=batch_size,
+        global_batch=global_batch,
+        parallel=parallel,
+        weights=find_weights(weights) if weights else [],
+    )
+
+
+def plan_scoring(
+    *,
+    model: str | None,
+    solver: str | None,
+    overrides: Sequence[str],
+    state: NetState,
+    iterations: int | None,
+    weights: str | None,
+) -> Scoring:
+    _check_choice(model, solver, overrides)
+    if not weights:
+        raise InputError("there are no weights to test. Give --weights RUN/model.safetensors.")
+    paths = find_weights(weights)
+    tests = (
+        plan_test(solver, overrides=overrides) if solver else [plan_model(model or "", state=state)]
+    )
+    for test in tests:
+        test.test_iter = iterations or test.test_iter
+    for message in dict.fromkeys(message for test in tests for message in test.warnings()):
+        warn(message)
+    return Scoring(tests=tests, weights=paths)
+
+
+def _check_choice(model: str | None, solver: str | None, overrides: Sequence[str]) -> None:
+    if bool(model) == bool(solver):
+        raise InputError("give either --model or --solver, for example --model lenet.")
+    if overrides and not solver:
+        raise InputError("--set changes a solver's keys. Give --solver in place of --model.")
+
+
+def _phase(name: str) -> Phase:
+    if name.upper() not in ("TRAIN", "TEST"):
+        raise InputError(f"--phase cannot be '{name}'. Give TRAIN or TEST.")
+    return "TRAIN" if name.upper() == "TRAIN" else "TEST"

@@ -1,0 +1,135 @@
+"""Time the very step that `train` runs, on made-up data."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcdl.bench.layers import clock, time_layers
+from hpcdl.bench.requests import Timing
+from hpcdl.config.net import Shape
+from hpcdl.config.net_data import MODULE_BATCH_SIZE
+from hpcdl.data.feed import Batch
+from hpcdl.engines.base import Engine
+from hpcdl.errors import InputError
+from hpcdl.nets.build import build_net
+from hpcdl.nets.layer import Step
+from hpcdl.nets.net import Net
+from hpcdl.runs.rank import heartbeat
+from hpcdl.train import assembly, restoring
+from hpcdl.train.strategy import Strategy, Task
+
+_WARMUP_STEPS = 3
+_MAX_LAYER_PASSES = 10
+_RATE = 1e-6  # the same work as at any rate, but one batch is neither learnt nor diverged on
+
+
+class _SameBatch:
+    def __init__(self, shapes: dict[str, Shape], device: torch.device) -> None:
+        draws = torch.Generator().manual_seed(0)
+        # Images are noise. All else is 0 or 1, which suits labels, word numbers and flags alike.
+        self.batch = {
+            name: torch.randn(shape, generator=draws).to(device, memory_format=torch.channels_last)
+            if index == 0 and len(shape) == 4
+            else torch.randint(2, shape, generator=draws).to(device, torch.float32)
+            for index, (name, shape) in enumerate(shapes.items())
+        }
+
+    def one(self, number: int, rows: range) -> Batch:
+        return self.batch
+
+    def starting_at(self, number: int, rows: range) -> Iterator[Batch]:
+        return itertools.repeat(self.batch)
+
+
+def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
+    """The report, which is whole on rank 0."""
+    parallel, device = request.parallel, engine.device
+    shapes = request.shapes or build_net(request.net).input_shapes
+    if not shapes or not (first_shape := next(iter(shapes.values()))):
+        raise InputError(f"{request.net.path}: the net has no input with a batch axis to time.")
+    per_rank = request.batch_size or (first_shape[0] if request.shapes else MODULE_BATCH_SIZE)
+    workers = assembly.workers_of(engine, parallel)
+    batch = assembly.pass_batch(request.global_batch or per_rank * workers, parallel, workers)
+    rows = assembly.own_rows(batch, parallel, engine.rank, engine.size)
+    shapes = {
+        name: (len(rows), *shape[1:]) if shape[:1] == first_shape[:1] else shape
+        for name, shape in shapes.items()
+    }
+    net = build_net(request.net, shapes, device=device)
+    if not any(param.tensor.requires_grad for param in net.params):
+        raise InputError(f"{request.net.path}: the net has nothing to learn, so no step to time.")
+    heartbeat()
+    if request.weights:
+        for location in request.weights if engine.rank == 0 else []:
+            restoring.load_with_warnings(net, location)
+        restoring.broadcast_tensors(engine, list(net.weights().values()))
+
+    inputs = _SameBatch(shapes, device)
+    objective = net.loss if net.loss_weights else partial(_mean_of_outputs, net)
+    task = Task(
+        net=net,
+        solver=request.solver,
+        engine=engine,
+        parallel=parallel,
+        batch_size=batch,
+        batches=inputs,
+        rate=lambda iteration: _RATE,
+        objective=objective,
+    )
+    strategy = assembly.open_strategy(task)
+    _run_steps(strategy, 0, _WARMUP_STEPS)
+    engine.barrier()
+    before = replace(engine.traffic)
+    seconds = _run_steps(strategy, _WARMUP_STEPS, request.iterations)
+    after = replace(engine.traffic)
+    sent = engine.gather_numbers((after.bytes_sent - before.bytes_sent) / request.iterations)
+    waited = engine.gather_numbers((after.wait_seconds - before.wait_seconds) / request.iterations)
+    del strategy  # its history is as large as the weights
+
+    # Asynchronous updates arrive in bursts, so only their mean says anything.
+    step_seconds = (statistics.fmean if parallel == "async" else statistics.median)(seconds)
+    waited_seconds = statistics.fmean(waited[-workers:]) if engine.size > 1 else 0.0
+    passes = min(request.iterations, _MAX_LAYER_PASSES)
+    return {
+        "model": net.name,
+        "device": device.type,
+        "engine": engine.name,
+        "parallel": parallel,
+        "ranks": workers,
+        "threads": torch.get_num_threads(),
+        "batch_size": len(rows),
+        "global_batch": batch,
+        "iterations": request.iterations,
+        "step_ms": 1e3 * step_seconds,
+        "samples_per_second": batch * request.solver.iter_size / step_seconds,
+        "communication_ms": 1e3 * waited_seconds,
+        "bytes_sent_per_step": round(statistics.fmean(sent)),
+        "weight_bytes": sum(p.tensor.nbytes for p in net.params if p.tensor.requires_grad),
+        "layers": time_layers(
+            net, lambda: objective(inputs.batch, Step(0, rows), ())[0], device, passes
+        ),
+    }
+
+
+def _run_steps(strategy: Strategy, done: int, count: int) -> list[float]:
+    now = clock(strategy.task.engine.device)
+    marks, until = [now()], done + count
+    while done < until:  # a NaN loss ends `steps`, but does not matter here
+        for result in strategy.steps(done, until, lambda: False):
+            heartbeat()
+            marks.append(now())
+            done = result.iteration
+    return [later - earlier for earlier, later in itertools.pairwise(marks)]
+
+
+def _mean_of_outputs(
+    net: Net, batch: Batch, step: Step, report: Sequence[str]
+) -> tuple[Tensor, Batch]:
+    """Gives a deploy net, which has no loss, a backward pass."""
+    return torch.stack([top.mean() for top in net.run(batch, net.outputs, step).values()]).sum(), {}

@@ -1,0 +1,27 @@
+"""`python -m hpcdl.train`: what the launcher starts for each rank."""
+
+import os
+import sys
+from pathlib import Path
+
+from hpcdl.errors import InputError, reported_errors
+from hpcdl.runs import rank
+from hpcdl.runs.directory import RunDir
+from hpcdl.train.main import train_as_rank
+
+
+def main() -> int:
+    if not os.environ.get(rank.RUN_DIR):
+        raise InputError(f"{rank.RUN_DIR} is not set. Start a training with `hpcdl train`.")
+    run = RunDir(Path(os.environ[rank.RUN_DIR]))
+    # Horovod has no messages between two ranks, which a parameter server needs.
+    asynchronous = (run.record().get("training") or {}).get("parallel") == "async"
+    gpus = os.environ.get(rank.GPUS)
+    return train_as_rank(
+        lambda: run, engine="torch" if asynchronous else "auto", gpus=int(gpus) if gpus else None
+    )
+
+
+if __name__ == "__main__":
+    with reported_errors():
+        sys.exit(main())

@@ -1,0 +1,80 @@
+"""From a plan to the objects that train: data, nets, and the strategy for these ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from hpcdl.config.training import NetPlan, TrainingPlan
+from hpcdl.data.order import rank_slice
+from hpcdl.engines.base import Engine
+from hpcdl.errors import InputError
+from hpcdl.nets.build import build_net
+from hpcdl.nets.net import Net
+from hpcdl.train.asynchronous import Asynchronous
+from hpcdl.train.feeds import Feeds
+from hpcdl.train.rates import Schedule
+from hpcdl.train.strategy import Strategy, Task
+from hpcdl.train.synchronous import Synchronous
+from hpcdl.train.testing import Tester
+
+
+@contextmanager
+def tuned_arithmetic() -> Iterator[None]:
+    """Enter before torch starts its threads, which inherit the flushing of denormals."""
+    torch.set_flush_denormal(True)  # decaying momentum is full of them, and they are slow
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def pass_batch(global_batch: int, parallel: str, workers: int) -> int:
+    """The samples behind one gradient: all ranks', but an asynchronous worker's own."""
+    if parallel != "model" and global_batch < workers:
+        raise InputError(
+            f"a global batch of {global_batch} leaves some of the {workers} ranks without a "
+            f"sample. Use at most {global_batch} ranks, or a larger --global-batch."
+        )
+    return global_batch // workers if parallel == "async" else global_batch
+
+
+def own_rows(batch: int, parallel: str, rank: int, ranks: int) -> range:
+    return range(batch) if parallel in ("model", "async") else rank_slice(batch, rank, ranks)
+
+
+def open_feeds(plan: NetPlan, batch: int, seed: int, device: torch.device) -> Feeds:
+    return Feeds(plan.data, batch_size=batch, seed=seed, pin_memory=device.type == "cuda")
+
+
+def open_tester(plan: NetPlan, seed: int, device: torch.device, share: Net | None = None) -> Tester:
+    feeds = open_feeds(plan, plan.batch_size, seed, device)
+    net = build_net(plan.net, feeds.shapes(), seed=seed, share=share, device=device)
+    return Tester(net=net, feeds=feeds, batches=plan.test_iter)
+
+
+def open_nets(
+    plan: TrainingPlan, feeds: Feeds, rows: range, device: torch.device
+) -> tuple[Net, Sequence[Tester]]:
+    net = build_net(plan.train.net, feeds.shapes(rows), seed=plan.solver.random_seed, device=device)
+    if not any(param.tensor.requires_grad for param in net.params):
+        raise InputError(f"{plan.solver_path}: the net has nothing to learn. Check its lr_mult.")
+    return net, [open_tester(test, plan.solver.random_seed, device, net) for test in plan.tests]
+
+
+def schedule_for(plan: TrainingPlan, feeds: Feeds) -> Schedule:
+    solver, max_iter = plan.solver, plan.solver.max_iter
+    if solver.epochs:
+        samples = solver.epochs * len(feeds)
+        max_iter = math.ceil(samples / (feeds.batch_size * solver.iter_size))
+    growth = feeds.batch_size / plan.train.batch_size
+    return Schedule(solver=solver, max_iter=max_iter, batch_growth=growth)
+
+
+def workers_of(engine: Engine, parallel: str) -> int:
+    return max(engine.size - 1, 1) if parallel == "async" else engine.size
+
+
+def open_strategy(task: Task) -> Strategy:
+    return Asynchronous(task) if task.parallel == "async" else Synchronous(task)

@@ -1,0 +1,46 @@
+"""The trainer as one rank, under any launcher."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from hpcdl.config.training import TrainingPlan
+from hpcdl.errors import InputError
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.rank import Position, heartbeat, launched_position
+from hpcdl.train.stopping import StopWatch
+
+
+def train_as_rank(
+    open_run: Callable[[], RunDir], *, engine: str = "auto", gpus: int | None = None
+) -> int:
+    """Join the ranks, train, and give the exit code. Only rank 0 calls `open_run`.
+
+    `gpus` is the number on this node; None leaves it to the solver's solver_mode.
+    """
+    with StopWatch().hearing_signals() as watch:
+        heartbeat()
+        # Only now, since a signal during torch's long import must not kill the rank.
+        import torch
+
+        from hpcdl.engines.join import joined, select_device
+        from hpcdl.train.assembly import tuned_arithmetic
+        from hpcdl.train.loop import train
+
+        with tuned_arithmetic(), joined(engine, gpus or 0) as ranks:
+            run = open_run() if ranks.rank == 0 else None
+            # The plan travels too: another node's view of the file system may lag behind.
+            path, record = ranks.share(run and [str(run.path.absolute()), _frozen_plan(run)])
+            plan = msgspec.convert(record, TrainingPlan)
+            if gpus is None and plan.solver.solver_mode == "GPU":
+                position = launched_position() or Position()
+                count = max(torch.cuda.device_count(), 1)
+                ranks.use_device(select_device(count, position.local_rank))
+            return train(RunDir(Path(path)), plan, ranks, watch)
+
+
+def _frozen_plan(run: RunDir) -> object:
+    if not (plan := run.record().get("training")):
+        raise InputError(f"{run.path} is not a training run. Start one with `hpcdl train`.")
+    return plan

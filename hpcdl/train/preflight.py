@@ -1,0 +1,57 @@
+"""Find out before a job is queued what would make its training fail."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+
+from hpcdl.config.training import TrainingPlan
+from hpcdl.errors import InputError, warn
+from hpcdl.train import assembly
+from hpcdl.train.restoring import choose_snapshot, kept_batch, restore
+from hpcdl.train.splitting import splittable
+
+
+def check(plan: TrainingPlan, ranks: int) -> None:
+    """Raise InputError, or warn. With `--parallel async`, `ranks` counts the workers only."""
+    # A user's module may need real numbers.
+    device = torch.device("cpu" if plan.train.net.factory else "meta")
+    snapshot = choose_snapshot(None, plan)
+    batch = assembly.pass_batch(kept_batch(snapshot, plan, ranks), plan.parallel, ranks)
+    feeds = assembly.open_feeds(plan.train, batch, plan.solver.random_seed, device)
+    # The first rank has the most rows and the last the fewest; a net may suit only one of them.
+    shares = (assembly.own_rows(batch, plan.parallel, rank, ranks) for rank in (0, ranks - 1))
+    for rows in {len(rows): rows for rows in shares}.values():
+        net, testers = assembly.open_nets(plan, feeds, rows, device)
+    for tester in testers:
+        if tester.batches is None:
+            tester.feeds.check_one_set()
+    if plan.parallel in ("model", "hybrid") and not splittable(net, plan.parallel, ranks):
+        kinds = "InnerProduct" if plan.parallel == "hybrid" else "Convolution or InnerProduct"
+        raise InputError(
+            f"--parallel {plan.parallel}: the net has no {kinds} layer that can be split over "
+            f"{ranks} ranks. Use --parallel data."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that copying to the meta device does nothing
+        start = restore(snapshot, plan, [net, *(tester.net for tester in testers)])
+    schedule = assembly.schedule_for(plan, feeds)
+    if start.iteration > schedule.max_iter:
+        raise InputError(
+            f"{start.origin} is at iteration {start.iteration}, past max_iter "
+            f"{schedule.max_iter}. Go further with --set max_iter=N."
+        )
+    if prefix := plan.solver.snapshot_prefix:
+        folder = next(parent for parent in Path(prefix).parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(
+                f"{plan.solver_path}: snapshot_prefix {prefix} cannot be written to. "
+                "Change it, for example with --set snapshot_prefix=PATH."
+            )
+    if schedule.batch_growth >= 2 and plan.solver.lr_scaling == "none" and not plan.snapshot:
+        warn(
+            f"the batch has grown from {plan.train.batch_size} to {batch}, and the learning rate "
+            "has not. To scale it, --set lr_scaling=linear (or sqrt); to keep the batch, "
+            f"--global-batch {plan.train.batch_size}."
+        )

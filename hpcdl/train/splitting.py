@@ -1,0 +1,126 @@
+"""Model and hybrid parallelism: layers whose weights are split by output over the ranks.
+
+A split layer takes and gives what the whole one does, so the rest of the net is unchanged.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpcdl.engines.base import Engine
+from hpcdl.nets.layers.linear import Convolution, InnerProduct
+from hpcdl.nets.net import Net
+from hpcdl.train import collectives
+from hpcdl.train.weights import Weight, learnable, split_evenly
+
+
+def splittable(net: Net, parallel: str, ranks: int) -> list[nn.Module]:
+    """The layers to split. Shared weights, and layers with too few outputs, stay whole."""
+    uses = Counter(id(blob) for _, blob in net.named_parameters(remove_duplicate=False))
+    return [
+        layer
+        for layer in net.modules()
+        if (_is_linear(layer) or (parallel == "model" and _is_convolution(layer)))
+        and len(layer.get_parameter("weight")) >= ranks
+        and all(uses[id(blob)] == 1 for blob in layer.parameters())
+    ]
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or (type(layer) is InnerProduct and not layer.transposed)
+
+
+def _is_convolution(layer: nn.Module) -> bool:
+    if type(layer) is nn.Conv2d:
+        return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return type(layer) is Convolution and layer.channel_axis == 1 and len(layer.bottom_shapes) == 1
+
+
+class SplitLayers:
+    """While entered, the net's splittable layers compute with this rank's rows only."""
+
+    def __init__(self, net: Net, parallel: str, engine: Engine) -> None:
+        self._forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+        parts: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
+        splits = parallel in ("model", "hybrid") and engine.size > 1
+        for layer in splittable(net, parallel, engine.size) if splits else []:
+            part = _Part(layer, engine)
+            parts |= {id(layer.get_parameter(k)): (v, part.sizes) for k, v in part.blobs.items()}
+            if parallel == "hybrid":
+                self._forwards[layer] = part.linear_on_all_samples
+            else:
+                self._forwards[layer] = partial(part.on_shared_input, _is_linear(layer))
+        self.weights: list[Weight] = [
+            replace(weight, tensor=found[0], rows_by_rank=found[1])
+            if (found := parts.get(id(weight.whole)))
+            else weight
+            for weight in learnable(net)
+        ]
+
+    def __enter__(self) -> None:
+        for layer, forward in self._forwards.items():
+            layer.forward = forward
+
+    def __exit__(self, *failure: object) -> None:
+        for layer in self._forwards:  # a test net may be the same module
+            del layer.forward
+
+
+class _Part:
+    """One rank's outputs of a layer. Its weights are views, so the net's own stay up to date."""
+
+    def __init__(self, layer: nn.Module, engine: Engine) -> None:
+        self._layer = layer
+        self._engine = engine
+        self.sizes = split_evenly(len(layer.get_parameter("weight")), engine.size)
+        self._first = sum(self.sizes[: engine.rank])
+        self.blobs: dict[str, Tensor] = {
+            name: nn.Parameter(blob.detach().split(self.sizes)[engine.rank], blob.requires_grad)
+            for name, blob in layer.named_parameters()
+        }
+        self._rows: list[int] = []
+
+    def on_shared_input(self, linear: bool, x: Tensor) -> Tensor:
+        x = collectives.shared_input(self._engine, x)
+        part = self._linear(self._vectors(x)) if linear else self._convolve(x)
+        whole = collectives.gathered_outputs(self._engine, part, self.sizes, -1 if linear else 1)
+        return whole.to(memory_format=torch.channels_last) if self._wants_last(whole) else whole
+
+    def linear_on_all_samples(self, x: Tensor) -> Tensor:
+        x = self._vectors(x)
+        matrix = x.reshape(-1, x.shape[-1])
+        # A Caffe layer sees the same shapes in every step; a user's module need not.
+        if not self._rows or not isinstance(self._layer, InnerProduct):
+            self._rows = [int(rows) for rows in self._engine.gather_numbers(len(matrix))]
+        part = self._linear(collectives.gathered_rows(self._engine, matrix, self._rows))
+        whole = collectives.own_rows(self._engine, part, self._rows, self.sizes)
+        return whole if x.dim() == 2 else whole.view(*x.shape[:-1], -1).clone()
+
+    def _wants_last(self, top: Tensor) -> bool:
+        return isinstance(self._layer, Convolution) and top.dim() == 4
+
+    def _vectors(self, x: Tensor) -> Tensor:
+        return x.flatten(self._layer.first_axis) if isinstance(self._layer, InnerProduct) else x
+
+    def _linear(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.blobs["weight"], self.blobs.get("bias"))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        """Group by group, since this rank's outputs may begin and end inside a group."""
+        layer, weight, bias = self._layer, self.blobs["weight"], self.blobs.get("bias")
+        assert isinstance(layer, Convolution | nn.Conv2d) and not isinstance(layer.padding, str)
+        geometry = (layer.stride, layer.padding, layer.dilation, False, (0,) * (x.dim() - 2), 1)
+        outputs = sum(self.sizes) // layer.groups
+        tops = []
+        for group, channels in enumerate(x.chunk(layer.groups, 1)):
+            start = group * outputs - self._first
+            rows = slice(max(start, 0), min(start + outputs, len(weight)))
+            if rows.start < rows.stop:
+                our_bias = None if bias is None else bias[rows]
+                tops.append(torch.convolution(channels, weight[rows], our_bias, *geometry))
+        return torch.cat(tops, 1) if len(tops) > 1 else tops[0]

@@ -1,0 +1,88 @@
+"""What the ways of training on several ranks have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hpcdl.config.solver import Solver
+from hpcdl.data.feed import Batch
+from hpcdl.engines.base import Engine
+from hpcdl.nets.layer import Step
+from hpcdl.nets.net import Net
+from hpcdl.train.exchange import Gradients
+from hpcdl.train.update import Update
+from hpcdl.train.weights import Weight, flat
+
+Objective = Callable[[Batch, Step, Sequence[str]], tuple[Tensor, Batch]]
+
+
+class Batches(Protocol):
+    """Numbered global batches, of which a rank asks for some rows."""
+
+    def one(self, number: int, rows: range) -> Batch: ...
+
+    def starting_at(self, number: int, rows: range) -> Iterator[Batch]: ...
+
+
+@dataclass(kw_only=True)
+class StepResult:
+    iteration: int  # updates done, this one included
+    loss: float  # before the update
+    stop: bool  # the ranks have agreed to stop here
+    details: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    net: Net
+    solver: Solver
+    engine: Engine
+    parallel: str
+    batch_size: int  # samples in one forward pass of the whole job; async: of one worker
+    batches: Batches
+    rate: Callable[[int], float]
+    objective: Objective | None = None  # in place of the net's own loss
+
+
+class Strategy(ABC):
+    statistics_rank = 0  # whose BatchNorm statistics are tested and saved
+
+    def __init__(self, task: Task, weights: list[Weight]) -> None:
+        self.task = task
+        self.weights = weights
+        self.update = Update(task.solver, weights)
+
+    @abstractmethod
+    def steps(self, done: int, until: int, wants_stop: Callable[[], bool]) -> Iterator[StepResult]:
+        """Train to iteration `until`, a stop or a loss that is not finite. Run it to its end:
+        the last result is then the same on all ranks."""
+
+    @abstractmethod
+    def share_weights(self) -> None:
+        """Bring the net's learnt weights up to date on every rank."""
+
+    def whole_history(self) -> dict[str, list[Tensor]]:
+        """The solver's history by weight, unsplit, on rank 0 at least. All ranks must call it."""
+        return {weight.name: slots for weight, slots in self.update.history.items()}
+
+    def forward(self, batch: Batch, step: Step, report: Sequence[str] = ()) -> tuple[Tensor, Batch]:
+        device = self.task.engine.device
+        if device.type != "cpu":
+            batch = {name: blob.to(device, non_blocking=True) for name, blob in batch.items()}
+        return (self.task.objective or self.task.net.loss)(batch, step, report)
+
+    def _clip(self, gradients: Gradients) -> None:
+        """Caffe limits the norm of the sum over `iter_size`; these gradients are the mean."""
+        solver = self.task.solver
+        squares = torch.zeros(2, dtype=torch.float64, device=self.task.engine.device)
+        for weight, gradient in gradients.items():
+            squares[int(bool(weight.rows_by_rank))] += flat(gradient).square().sum()
+        if any(weight.rows_by_rank for weight in gradients):
+            self.task.engine.sum(squares[1:])
+        limit = solver.clip_gradients / solver.iter_size
+        if (norm := float(squares.sum().sqrt())) > limit:
+            torch._foreach_mul_(list(gradients.values()), limit / norm)

@@ -1,0 +1,110 @@
+"""Synchronous SGD, with data, model or hybrid parallelism. `train` and `time` both run this."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from hpcdl.data.feed import Batch
+from hpcdl.data.order import rank_slice
+from hpcdl.nets.layer import Step
+from hpcdl.train import collectives
+from hpcdl.train.exchange import GradientExchange, Gradients
+from hpcdl.train.splitting import SplitLayers
+from hpcdl.train.strategy import StepResult, Strategy, Task
+from hpcdl.train.weights import flat
+
+
+class Synchronous(Strategy):
+    def __init__(self, task: Task) -> None:
+        net, engine, solver = task.net, task.engine, task.solver
+        self._split = SplitLayers(net, task.parallel, engine)
+        super().__init__(task, self._split.weights)
+        whole_batch = task.parallel == "model"
+        everything = range(task.batch_size)
+        self.rows = (
+            everything if whole_batch else rank_slice(len(everything), engine.rank, engine.size)
+        )
+        # Weighted by its share, a rank's mean adds up to the global mean, even if shares differ.
+        self._share = len(self.rows) / task.batch_size / solver.iter_size
+        self._loss_gradient = torch.tensor(self._share, device=engine.device)
+        self._loss_share = self._share / engine.size if whole_batch else self._share
+        self._reported = [n for n in net.outputs if n != "loss" and not net.blob_shapes[n]]
+        self._batches: Iterator[Batch] | None = None
+        self._exchange = None
+        self._local = self.weights
+        if engine.size > 1:
+            self._local = [w for w in self.weights if whole_batch or w.rows_by_rank]
+            self._exchange = GradientExchange(
+                engine,
+                [weight for weight in self.weights if weight not in self._local],
+                scalars=2 + len(self._reported),
+                fp16=solver.gradient_compression == "fp16",
+            )
+
+    def steps(self, done: int, until: int, wants_stop: Callable[[], bool]) -> Iterator[StepResult]:
+        if self._batches is None:
+            self._batches = self.task.batches.starting_at(
+                done * self.task.solver.iter_size, self.rows
+            )
+        with self._split:
+            for iteration in range(done, until):
+                result = self._step(self._batches, iteration, wants_stop())
+                yield result
+                if result.stop or not math.isfinite(result.loss):
+                    return
+
+    def _step(self, batches: Iterator[Batch], iteration: int, stop: bool) -> StepResult:
+        solver, exchange = self.task.solver, self._exchange
+        displayed = solver.display and (iteration + 1) % solver.display == 0
+        report = self._reported if displayed else []
+        values = None
+        for part in range(solver.iter_size):
+            step = Step(iteration * solver.iter_size + part, self.rows)
+            loss, blobs = self.forward(next(batches), step, report)
+            found = torch.stack([loss.detach(), *blobs.values()])
+            values = found if values is None else values + found
+            if exchange and part == solver.iter_size - 1:
+                exchange.scalars.zero_()[0] = float(stop)
+                torch.mul(values, self._loss_share, out=exchange.scalars[1 : 1 + len(values)])
+                exchange.begin()
+            loss.backward(self._loss_gradient)  # type: ignore[no-untyped-call]
+
+        rate = self.task.rate(iteration)
+        portions: Iterable[Gradients] = self._gradients()
+        if solver.clip_gradients >= 0:
+            portions = [{w: g for portion in portions for w, g in portion.items()}]
+            self._clip(portions[0])
+        for gradients in portions:
+            self.update.apply(gradients, rate, iteration)
+
+        assert values is not None
+        if exchange:
+            stops, *means = exchange.scalars.tolist()
+        else:
+            stops, means = stop, [value * self._loss_share for value in values.tolist()]
+        details = dict(zip(report, means[1:], strict=False))
+        return StepResult(iteration=iteration + 1, loss=means[0], stop=stops > 0, details=details)
+
+    def _gradients(self) -> Iterator[Gradients]:
+        if self._local:
+            yield {weight: weight.take_gradient() for weight in self._local}
+        if self._exchange:
+            yield from self._exchange.finish()
+
+    def share_weights(self) -> None:
+        for weight in self.weights:
+            if weight.rows_by_rank:
+                for rank, rows in enumerate(weight.whole.detach().split(weight.rows_by_rank)):
+                    self.task.engine.broadcast(flat(rows), rank)
+
+    def whole_history(self) -> dict[str, list[Tensor]]:
+        engine = self.task.engine
+        return {
+            weight.name: [
+                collectives.gather(engine, slot, rows, 0) if (rows := weight.rows_by_rank) else slot
+                for slot in slots
+            ]
+            for weight, slots in self.update.history.items()
+        }
