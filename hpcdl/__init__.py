@@ -4,6 +4,13 @@ from importlib import import_module
 
 # Loaded on first use: every command imports this file, and most need no torch.
 _PUBLIC = {
+    "Request": "hpcdl.jobs.request",
+    "Status": "hpcdl.jobs.status",
+    "submit": "hpcdl.jobs.api",
+    "submit_sweep": "hpcdl.jobs.api",
+    "status": "hpcdl.jobs.api",
+    "wait": "hpcdl.jobs.api",
+    "cancel": "hpcdl.jobs.api",
     "Layer": "hpcdl.api",
     "load_net": "hpcdl.api",
     "register_layer": "hpcdl.api",

@@ -12,6 +12,8 @@ from hpcdl.errors import reported_errors
 
 # Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
 COMMANDS: list[str] = [
+    "inspect",
+    "convert",
     "submit",
     "run",
     "status",
@@ -21,17 +23,22 @@ COMMANDS: list[str] = [
     "resume",
     "why",
     "train",
+    "test",
+    "time",
     "site",
     "topo",
     "doctor",
     "data",
+    "features",
     "classify",
     "setup",
 ]
 
 # Caffe's tool spells its flags with one dash.
 _CAFFE_COMMANDS = ("train", "test", "time")
-_CAFFE_FLAG = re.compile(r"^-(solver|model|weights|snapshot|gpu|iterations|phase|stage|level)(?==|$)")
+_CAFFE_FLAG = re.compile(
+    r"^-(solver|model|weights|snapshot|gpu|iterations|phase|stage|level)(?==|$)"
+)
 
 
 def _options(

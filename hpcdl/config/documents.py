@@ -63,10 +63,13 @@ class Document:
         elif isinstance(kind, kinds.CollectionType) and isinstance(value, list):
             for index, item in enumerate(value):
                 self._refuse_unknown_keys(item, kind.item_type, f"{key}[{index}]")
-        elif isinstance(kind, kinds.LiteralType) and isinstance(value, str):
-            if value not in kind.values:
-                hint = suggest(value, map(str, kind.values))
-                raise InputError(f"{self.place(key)}: {key} cannot be '{value}'. {hint}")
+        elif isinstance(kind, kinds.LiteralType) and _is_word(value) and value not in kind.values:
+            hint = suggest(str(value), map(str, kind.values))
+            raise InputError(f"{self.place(key)}: {key} cannot be '{value}'. {hint}")
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and not value.isdigit()
 
 
 def read_yaml(path: Path, what: str) -> Document:
@@ -112,10 +115,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
-        while self.peek() == "\t":  # type: ignore[no-untyped-call]
-            self.forward()  # type: ignore[no-untyped-call]
-            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
 
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")

@@ -42,6 +42,28 @@ class RunDir:
         return self.path / "attempts"
 
     @property
+    def leases(self) -> Path:
+        return self.path / "leases"
+
+    @property
+    def submission_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def cancellation_file(self) -> Path:
+        return self.path / "cancelled.json"
+
+    @property
+    def setup_failure_file(self) -> Path:
+        """One line, written by the job script if it fails before any Python has run."""
+        return self.logs / "setup-failed.txt"
+
+    @property
+    def sweep_file(self) -> Path:
+        """Present instead of run.json in a folder that holds a sweep's runs."""
+        return self.path / "sweep.json"
+
+    @property
     def snapshots(self) -> Path:
         return self.path / "snapshots"
 

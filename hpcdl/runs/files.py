@@ -13,14 +13,22 @@ FORMAT = 1
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed."""
+def replacing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed.
+
+    With `exclusive`, of several writers only the first succeeds: the rest get FileExistsError.
+    """
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
     try:
         yield aside
         _sync(aside)
-        aside.replace(path)
+        if exclusive:
+            _link(aside, path)
+        else:
+            aside.replace(path)
         _sync(path.parent)
+    except FileExistsError:
+        raise
     except OSError as error:
         raise HpcdlError(
             f"cannot write {path}: {error.strerror or error}. "
@@ -30,13 +38,13 @@ def replacing(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as aside:
+def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
+    with replacing(path, exclusive=exclusive) as aside:
         aside.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
+def write_json(path: Path, record: Mapping[str, Any], *, exclusive: bool = False) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n", exclusive=exclusive)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -52,6 +60,15 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if record["format"] > FORMAT:
         raise HpcdlError(f"{path} was written by a newer hpcdl. Upgrade to read it.")
     return record
+
+
+def _link(aside: Path, path: Path) -> None:
+    try:
+        os.link(aside, path)  # atomic on NFS too
+    except OSError as error:
+        if isinstance(error, FileExistsError) or path.exists():
+            raise FileExistsError(path) from None
+        aside.replace(path)  # a file system without hard links
 
 
 def _sync(path: Path) -> None:

@@ -1,0 +1,46 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hpcdl.cli import options as o
+from hpcdl.errors import HpcdlError, warn
+
+
+def command(
+    source: Annotated[
+        Path | None, Option("--from", metavar="FILE", help="Saved output of nvidia-smi topo -m.")
+    ] = None,
+    pick: Annotated[int | None, Option(metavar="N", help="Choose the best N GPUs.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show how this node's GPUs are linked, and which belong together.
+
+    \b
+    Example:
+      hpcdl topo --pick 4
+    """
+    from hpcdl.cli.tables import print_columns
+    from hpcdl.config.text import read_text
+    from hpcdl.launch.cpus import format_cpu_list
+    from hpcdl.launch.gpus import nvidia_smi, peer_access_warning
+    from hpcdl.launch.topology import parse_topology
+
+    text = read_text(source, "topology file") if source else nvidia_smi("topo", "-m")
+    if text is None:
+        raise HpcdlError("nvidia-smi does not work here. Use a GPU node, or --from FILE.")
+    topology = parse_topology(text, str(source or "nvidia-smi's output"))
+    picked = topology.pick(len(topology) if pick is None else pick)
+    if apart := topology.pairs_without_peer_access(picked):
+        warn(peer_access_warning(apart))
+    if as_json:
+        print(json.dumps({"gpus": len(topology), "pick": picked, "islands": topology.islands()}))
+        return
+    names = [f"GPU{gpu}" for gpu in range(len(topology))]
+    rows = zip(names, topology.links, topology.cpus, strict=True)
+    body = [[name, *links, format_cpu_list(list(cpus))] for name, links, cpus in rows]
+    print_columns([["", *names, "CPUs"], *body])
+    islands = " ".join(str(island).replace(" ", "") for island in topology.islands())
+    print(f"NVLink islands: {islands or 'none'}")
+    print(f"Best {len(picked)}, in rank order: {','.join(map(str, picked))}")

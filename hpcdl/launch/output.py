@@ -1,0 +1,93 @@
+"""The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
+
+import os
+import re
+import sys
+from collections import defaultdict, deque
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from hpcdl.runs.directory import RunDir
+
+TAIL_LINES = 200
+MAX_LINE_BYTES = 1 << 20
+_ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+
+# prefixed: a user's command. plain: hpcdl's own ranks, where rank 0 speaks for the job.
+# progress: the same, but all on stderr, because the caller prints the result.
+Style = Literal["prefixed", "plain", "progress"]
+
+
+class Output:
+    def __init__(self, run: RunDir, style: Style) -> None:
+        run.logs.mkdir(exist_ok=True)
+        self.tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
+        self._run = run
+        self._files: dict[Path, BinaryIO] = {}
+        self._unfinished: dict[tuple[int, str], bytes] = defaultdict(bytes)
+        # A job script has already sent our own output to the log.
+        self._has_console = not _is_same_file(sys.stdout.fileno(), run.job_log)
+        self._style = style if self._has_console else "prefixed"
+        self.is_live_terminal = self._style != "prefixed" and sys.stderr.isatty()
+
+    def say(self, message: str, *, quietly: bool = False) -> None:
+        """A line of the supervisor's own."""
+        line = f"hpcdl: {message}\n".encode(errors="backslashreplace")
+        self._append(self._run.job_log, line)
+        if not quietly:
+            self._show("stderr", line)
+
+    def add(self, rank: int, stream: str, data: bytes) -> None:
+        if self.is_live_terminal and rank == 0:
+            self._show(stream, data)
+        *lines, rest = (self._unfinished[rank, stream] + data).split(b"\n")
+        # A progress bar redraws one line: keep only its latest state.
+        rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+        if len(rest) > MAX_LINE_BYTES:
+            lines, rest = [*lines, rest], b""
+        self._unfinished[rank, stream] = rest
+        if lines:
+            self._write(rank, stream, lines)
+
+    def finish(self, rank: int) -> None:
+        for stream in ("stdout", "stderr"):
+            if rest := self._unfinished.pop((rank, stream), b""):
+                self._write(rank, stream, [rest])
+
+    def close(self) -> None:
+        for rank in {rank for rank, _ in self._unfinished}:
+            self.finish(rank)
+        for file in self._files.values():
+            file.close()
+
+    def _write(self, rank: int, stream: str, lines: list[bytes]) -> None:
+        lines = [_ESCAPES.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
+        if stream == "stderr":
+            self.tails[rank].extend(line[:2000].decode(errors="replace") for line in lines)
+        prefix = b"[before] " if rank < 0 else b"[rank %d] " % rank
+        plain = b"".join(line + b"\n" for line in lines)
+        prefixed = b"".join(prefix + line + b"\n" for line in lines)
+        if rank >= 0:
+            self._append(self._run.rank_log(rank), plain)
+        self._append(self._run.job_log, prefixed)
+        if rank != 0 or self._style == "prefixed":
+            self._show(stream, prefixed)
+        elif not self.is_live_terminal:
+            self._show(stream, plain)
+
+    def _append(self, path: Path, data: bytes) -> None:
+        with suppress(OSError):  # a full disk must not stop us from supervising
+            if path not in self._files:
+                self._files[path] = path.open("ab", buffering=0)
+            self._files[path].write(data)
+
+    def _show(self, stream: str, data: bytes) -> None:
+        console = sys.stdout if stream == "stdout" and self._style != "progress" else sys.stderr
+        with suppress(OSError):
+            while self._has_console and data:
+                data = data[os.write(console.fileno(), data) :]
+
+
+def _is_same_file(descriptor: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())

@@ -1,0 +1,123 @@
+"""Where run directories are made, and how a user's word for one is looked up."""
+
+import itertools
+import os
+import re
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from hpcdl.errors import HpcdlError, InputError, suggest
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.submissions import read_submission
+
+
+def runs_folder() -> Path:
+    return Path(os.environ.get("HPCDL_RUNS") or "runs").expanduser().absolute()
+
+
+def safe_name(name: str) -> str:
+    """Fit for a folder, and for every scheduler's rules on job names."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("_.-")[:48] or "job"
+    return f"j{safe}" if safe[0].isdigit() else safe
+
+
+def new_run_path(name: str, *, reserve: bool) -> Path:
+    """An unused path. `reserve` creates it, so that no command started at once gets it too."""
+    stem = f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = runs_folder() / (stem if number == 1 else f"{stem}-{number}")
+        if make_folder(path) if reserve else not path.exists():
+            break
+    return path
+
+
+def make_folder(path: Path) -> bool:
+    """False if it was there already."""
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        if not path.is_dir():
+            raise InputError(
+                f"cannot create {path}: {error.strerror}. Choose another place with --run-dir."
+            ) from None
+        return False
+    return True
+
+
+def remember(run: RunDir) -> None:
+    """Link the run under the user's home, so that its name and id work from any folder."""
+    with suppress(OSError):  # a read-only home costs only that convenience
+        _links_folder().mkdir(parents=True, exist_ok=True)
+        name = f"{safe_name(run.path.name)}-{zlib.crc32(os.fsencode(run.path)):08x}"
+        (_links_folder() / name).symlink_to(run.path)
+
+
+def write_sweep(folder: RunDir, members: list[RunDir]) -> None:
+    write_json(folder.sweep_file, {"runs": [member.path.name for member in members]})
+
+
+def runs_in(folder: Path) -> list[RunDir]:
+    """The run that a folder is, or the runs of the sweep that it holds."""
+    run = RunDir(folder)
+    if run.exists():
+        return [run]
+    members = [RunDir(folder / name) for name in (read_json(run.sweep_file) or {}).get("runs", [])]
+    return [member for member in members if member.exists()]
+
+
+def known_runs() -> list[RunDir]:
+    """Those in the runs folder and those that this user started anywhere, oldest first."""
+    folders = {path.resolve() for top in (runs_folder(), _links_folder()) for path in top.glob("*")}
+    runs = set()
+    for folder in folders:
+        with suppress(HpcdlError, OSError):
+            runs.update(runs_in(folder))
+    return sorted(runs, key=lambda run: (run.record_file.stat().st_mtime, run.path))
+
+
+def find_runs(word: str) -> list[RunDir]:
+    """The run, or a sweep's runs, that a directory, name or job id stands for."""
+    if word:
+        for folder in (Path(word).expanduser(), runs_folder() / word):
+            if os.path.isdir(folder) and (runs := runs_in(folder.resolve())):
+                return runs
+    names = {run: _names(run) for run in known_runs()}
+    matches = [run for run in names if word in names[run]]
+    if not matches:
+        choices = {name for own in names.values() for name in own}
+        hint = suggest(word, choices) if 0 < len(choices) < 20 else "`hpcdl status` lists the runs."
+        raise InputError(f"no run has the directory, name or job id {word!r}. {hint}")
+    if len(matches) > 1 and set(matches) != set(runs_in(matches[0].path.parent)):
+        listing = "".join(f"\n  {run.path}" for run in matches)
+        raise InputError(f"{word!r} matches {len(matches)} runs. Name one directory:{listing}")
+    return matches
+
+
+def find_all(words: list[str]) -> list[RunDir]:
+    return list(dict.fromkeys(run for word in words for run in find_runs(word)))
+
+
+def find_run(word: str) -> RunDir:
+    runs = find_runs(word)
+    if len(runs) > 1:
+        listing = "".join(f"\n  {run.path}" for run in runs)
+        raise InputError(f"{word!r} is a sweep. Name one of its runs:{listing}")
+    return runs[0]
+
+
+def _names(run: RunDir) -> set[str]:
+    names = {run.path.name}
+    with suppress(HpcdlError):  # one damaged run must not hide the others
+        names.add(run.record().get("name", ""))
+        if submission := read_submission(run):
+            for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
+                names |= {job_id, re.split(r"\D", job_id)[0]}  # an array's, or PBS's, bare number
+    return names
+
+
+def _links_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state) / "hpcdl" / "runs"

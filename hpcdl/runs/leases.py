@@ -1,0 +1,156 @@
+"""One writer a run directory, without file locks, which shared file systems often lack.
+
+Attempt N belongs to whoever creates leases/N.json. The holder touches the file while it lives.
+"""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from hpcdl.errors import InputError
+from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_json, write_json
+
+RENEW_SECONDS = 1.0
+WATCH_SECONDS = 15.0  # a lease that is not touched for this long has no holder
+STALE_SECONDS = 180.0  # the same judged at a glance, so allowing for caches and skewed clocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lease:
+    attempt: int
+    host: str
+    pid: int
+    process: str  # tells the holder from a later process with its id
+    started_at: float
+    deadline: float | None = None
+    hosts: tuple[str, ...] = ()
+    ranks: int = 0
+
+
+def attempts_started(run: RunDir) -> int:
+    return max(numbers_in(run.leases), default=0)
+
+
+def newest_lease(run: RunDir) -> Lease | None:
+    record = read_json(_file(run, attempts_started(run)))
+    if record is None:
+        return None
+    return Lease(**{item.name: record[item.name] for item in fields(Lease) if item.name in record})
+
+
+def looks_alive(run: RunDir, lease: Lease) -> bool:
+    if read_end(run, lease.attempt):
+        return False
+    if _is_on_this_machine(lease):
+        return _process_name(lease.pid) == lease.process
+    return silent_seconds(run, lease) < STALE_SECONDS
+
+
+def silent_seconds(run: RunDir, lease: Lease) -> float:
+    return time.time() - _touched_at(run, lease)
+
+
+def require_free(run: RunDir) -> Lease | None:
+    """The latest lease, once it is certain that nobody holds it."""
+    lease = newest_lease(run)
+    if lease and _is_held(run, lease):
+        raise InputError(
+            f"{run.path} is in use by process {lease.pid} on {lease.host}. "
+            "Wait for it, cancel it, or choose another --run-dir."
+        )
+    return lease
+
+
+def take_lease(
+    run: RunDir, *, deadline: float | None = None, hosts: tuple[str, ...] = (), ranks: int = 0
+) -> Lease:
+    """Start the next attempt, unless another job is still writing here."""
+    previous = require_free(run)
+    lease = Lease(
+        attempt=previous.attempt + 1 if previous else 1,
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        process=_process_name(os.getpid()),
+        started_at=time.time(),
+        deadline=deadline,
+        hosts=hosts,
+        ranks=ranks,
+    )
+    run.leases.mkdir(exist_ok=True)
+    try:
+        write_json(_file(run, lease.attempt), asdict(lease), exclusive=True)
+    except FileExistsError:
+        raise InputError(f"{run.path} is in use: another job has just started there.") from None
+    if previous and not read_end(run, previous.attempt):
+        record_end(run, vanished(run, previous))
+    return lease
+
+
+def renew(run: RunDir, lease: Lease) -> bool:
+    """False if a later attempt has taken the run over, as after a long suspension."""
+    with suppress(OSError):  # a hiccup of the file system is no reason to stop training
+        os.utime(_file(run, lease.attempt))
+        return not _file(run, lease.attempt + 1).exists()
+    return True
+
+
+def vanished(run: RunDir, lease: Lease) -> AttemptEnd:
+    """What can be said of an attempt that was killed before it could say anything."""
+    last_seen = _touched_at(run, lease)
+    out_of_time = lease.deadline is not None and last_seen > lease.deadline - 3 * RENEW_SECONDS
+    return AttemptEnd(
+        state="timeout" if out_of_time else "failed",
+        cause="walltime" if out_of_time else "lost",
+        attempt=lease.attempt,
+        host=lease.host,
+        ended_at=last_seen,
+    )
+
+
+def machine_id() -> str:
+    """The same for all containers of one running kernel."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return os.uname().nodename
+
+
+def _is_held(run: RunDir, lease: Lease) -> bool:
+    if not looks_alive(run, lease):
+        return False
+    if _is_on_this_machine(lease):
+        return True
+    touched, give_up = _touched_at(run, lease), time.monotonic() + WATCH_SECONDS
+    while time.monotonic() < give_up and not read_end(run, lease.attempt):
+        time.sleep(RENEW_SECONDS / 4)
+        if _touched_at(run, lease) != touched:
+            return True
+    return False
+
+
+def _file(run: RunDir, attempt: int) -> Path:
+    return run.leases / f"{attempt}.json"
+
+
+def _touched_at(run: RunDir, lease: Lease) -> float:
+    with _file(run, lease.attempt).open() as file:  # opening makes NFS ask the server
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _is_on_this_machine(lease: Lease) -> bool:
+    own = _process_name(os.getpid())
+    return bool(own) and own.rpartition("/")[0] == lease.process.rpartition("/")[0]
+
+
+def _process_name(pid: int) -> str:
+    """machine/PID namespace/start time; empty for a dead process, or without /proc."""
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+    return "" if state == "Z" else f"{machine_id()}/{namespace}/{rest[18]}"

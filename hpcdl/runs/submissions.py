@@ -1,0 +1,71 @@
+"""Which scheduler job is working on a run, and whether the user has called it off."""
+
+import time
+from dataclasses import asdict, dataclass, field, fields
+
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.leases import attempts_started
+
+
+@dataclass(kw_only=True)
+class Submission:
+    scheduler: str
+    job_id: str | None  # None while the run is in the foreground
+    first_attempt: int = 1  # of this job; earlier attempts were other jobs'
+    counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
+    earlier_job_ids: list[str] = field(default_factory=list)
+    submitted_at: float = field(default_factory=time.time)
+
+
+def read_submission(run: RunDir) -> Submission | None:
+    record = read_json(run.submission_file)
+    if record is None:
+        return None
+    known = {item.name for item in fields(Submission)}
+    return Submission(**{key: value for key, value in record.items() if key in known})
+
+
+def write_submission(run: RunDir, submission: Submission) -> None:
+    write_json(run.submission_file, asdict(submission))
+
+
+def begin_submission(
+    run: RunDir,
+    scheduler: str,
+    counted_from: int | None = None,
+    *,
+    first_attempt: int | None = None,
+) -> Submission:
+    """Record that a new job, whose id is not yet known, takes over from any before it."""
+    old, first = read_submission(run), first_attempt or attempts_started(run) + 1
+    submission = Submission(
+        scheduler=scheduler,
+        job_id=None,
+        first_attempt=first,
+        counted_from=counted_from or first,
+        earlier_job_ids=[*old.earlier_job_ids, *filter(None, [old.job_id])] if old else [],
+    )
+    write_submission(run, submission)
+    return submission
+
+
+def mark_cancelled(run: RunDir) -> None:
+    write_json(run.cancellation_file, {"cancelled_at": time.time()})
+
+
+def is_cancelled(run: RunDir) -> bool:
+    return run.cancellation_file.exists()
+
+
+def setup_failure(run: RunDir) -> str | None:
+    try:
+        return run.setup_failure_file.read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+
+
+def clear_for_new_start(run: RunDir) -> None:
+    run.cancellation_file.unlink(missing_ok=True)
+    run.setup_failure_file.unlink(missing_ok=True)
+    run.logs.mkdir(parents=True, exist_ok=True)  # without it the scheduler cannot start the job

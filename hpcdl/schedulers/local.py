@@ -1,0 +1,55 @@
+"""No scheduler: the job script runs as a background process of this machine."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcdl.config.site import Site
+from hpcdl.schedulers.base import Host, QueueEntry, RemoteStart, Scheduler
+
+
+class Local(Scheduler):
+    name = "local"
+    submit_program = "bash"
+
+    def check_path(self, path: Path) -> None:
+        """There are no directives, so any path will do."""
+
+    def submit(self, script: Path, site: Site) -> str:
+        # Started by a shell that exits at once, so that the job is nobody's child to reap.
+        started = subprocess.run(
+            ["bash", "-c", 'set -m; bash "$0" >/dev/null 2>&1 & echo $!', str(script)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            check=True,
+        )
+        return started.stdout.decode().strip()
+
+    def task_id(self, job_id: str, index: int) -> str:
+        return f"{job_id}.{index}"
+
+    def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
+        """A live script counts as pending: its run directory shows when it is running."""
+        waiting = QueueEntry("pending", "STARTED")
+        return {job_id: waiting for job_id in job_ids if _is_job(int(job_id.partition(".")[0]))}
+
+    def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
+        """The job sees the cancellation in its run directory. A process id may be another's."""
+
+    def allocation(self) -> list[Host] | None:
+        return [Host(os.uname().nodename)]
+
+    def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
+        ssh = ["ssh", "-n", "-o", "BatchMode=yes"]
+        return [RemoteStart([*ssh, hosts[index].name], str(index), True) for index in remote]
+
+
+def _is_job(pid: int) -> bool:
+    import psutil
+
+    try:
+        return any(word.endswith("job.sh") for word in psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return False

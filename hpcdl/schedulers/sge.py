@@ -1,0 +1,110 @@
+"""Grid Engine: SGE, Son of Grid Engine, Univa."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcdl.config.site import Site
+from hpcdl.errors import InputError
+from hpcdl.runs.attempts import State
+from hpcdl.schedulers import sge_discovery
+from hpcdl.schedulers.base import (
+    Host,
+    QueueEntry,
+    RemoteStart,
+    Scheduler,
+    SchedulerError,
+    call,
+    output_of,
+)
+from hpcdl.schedulers.hostfile import read_hostfile
+
+
+class Sge(Scheduler):
+    name = "sge"
+    submit_program = "qsub"
+    forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
+
+    def location(self) -> Path | None:
+        folder = super().location()  # PBS has a qsub too, but no qconf
+        return folder if folder and (folder / "qconf").exists() else None
+
+    def verify(self, script: str, site: Site) -> None:
+        # Plain qsub accepts a request that no queue can meet, and leaves it waiting for ever.
+        reply = self._send(["-w", "v"], site, script)
+        if reply.returncode:
+            raise InputError(self._refusal(reply))
+
+    def submit(self, script: Path, site: Site) -> str:
+        reply = self._send(["-terse"], site, script)
+        pattern = r"(?m)^(?:(\d+)(?:\.\d+-\d+:\d+)?\s*$|Your job(?:-array)? (\d+))"
+        found = re.findall(pattern, reply.stdout)
+        if reply.returncode or not found:
+            raise SchedulerError(self._refusal(reply))
+        return "".join(found[-1])
+
+    def task_id(self, job_id: str, index: int) -> str:
+        return f"{job_id}.{index}"
+
+    def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
+        from xml.etree import ElementTree
+
+        try:
+            listing = ElementTree.fromstring(output_of(["qstat", "-xml", "-g", "d"]))
+        except ElementTree.ParseError as error:
+            raise SchedulerError(f"qstat's reply is not XML: {error}") from None
+        if listing.tag != "job_info":
+            raise SchedulerError(f"qstat failed: {' '.join(''.join(listing.itertext()).split())}")
+        entries = {}
+        for job in listing.iter("job_list"):
+            # The element, not the attribute: that says "pending" for Eqw.
+            native, task = job.findtext("state", ""), job.findtext("tasks")
+            job_id = job.findtext("JB_job_number", "") + (f".{task}" if task else "")
+            entries[job_id] = QueueEntry(_state(native), native)
+        return entries
+
+    def explain(self, job_id: str) -> str:
+        number, _, task = job_id.partition(".")
+        details = call(["qstat", "-j", number])
+        if details.returncode == 0:
+            found = re.search(r"(?m)^error reason\s+\d+:\s+(.*)", details.stdout)
+            found = found or re.search(r"(?ms)^scheduling info:(.*)", details.stdout)
+            return " ".join(found[1].split()) if found else ""
+        records = call(["qacct", "-j", number, *(["-t", task] if task else [])]).stdout
+        failures = re.findall(r"(?m)^failed\s+[1-9]\d*\s*: (.*)", records)
+        return str(failures[-1]).strip() if failures else ""
+
+    def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
+        # Sites may keep -f for managers.
+        if not force or call(["qdel", "-f", *job_ids]).returncode:
+            output_of(["qdel", *job_ids], tolerating=["does not exist", "already in deletion"])
+
+    def allocation(self) -> list[Host] | None:
+        if hostfile := os.environ.get("PE_HOSTFILE"):
+            return read_hostfile(Path(hostfile))
+        if "JOB_ID" in os.environ and "SGE_O_HOST" in os.environ:
+            return [Host(os.uname().nodename, int(os.environ.get("NSLOTS", 1)))]
+        return None
+
+    def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
+        return [
+            RemoteStart(["qrsh", "-inherit", "-nostdin", hosts[index].name], str(index), True)
+            for index in remote
+        ]
+
+    def down_hosts(self) -> set[str]:
+        listing = call(["qstat", "-f", "-qs", "u", "-xml"]).stdout
+        return set(re.findall(r"<name>[^@<]+@([^.<]+)", listing))
+
+    def discover(self) -> dict[str, Any]:
+        return sge_discovery.discover()
+
+
+def _state(native: str) -> State:
+    if "E" in native:  # it stays so until someone deletes or clears it
+        return "failed"
+    if "d" in native:
+        return "cancelled"
+    return "pending" if "q" in native else "running"

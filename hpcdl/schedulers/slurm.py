@@ -1,0 +1,143 @@
+"""Slurm."""
+
+import getpass
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcdl.config.site import Site
+from hpcdl.errors import InputError
+from hpcdl.runs.attempts import State
+from hpcdl.schedulers.base import (
+    Host,
+    QueueEntry,
+    RemoteStart,
+    Scheduler,
+    SchedulerError,
+    call,
+    output_of,
+)
+
+_NATIVE_STATES: dict[State, str] = {
+    "pending": "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
+    "running": "RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STAGE_OUT STOPPED SUSPENDED",
+    "completed": "COMPLETED",
+    "failed": "FAILED BOOT_FAIL NODE_FAIL OUT_OF_MEMORY PREEMPTED",
+    "cancelled": "CANCELLED REVOKED",
+    "timeout": "TIMEOUT DEADLINE",
+}
+_STATES = {word: state for state, words in _NATIVE_STATES.items() for word in words.split()}
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    submit_program = "sbatch"
+    forbidden_in_paths = '"\\%'
+
+    def verify(self, script: str, site: Site) -> None:
+        reply = self._send(["--test-only"], site, script)
+        if reply.returncode:
+            raise InputError(self._refusal(reply))
+
+    def submit(self, script: Path, site: Site) -> str:
+        reply = self._send(["--parsable"], site, script)
+        found = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", reply.stdout)
+        if reply.returncode or not found:
+            raise SchedulerError(self._refusal(reply))
+        return str(found[-1])
+
+    def task_id(self, job_id: str, index: int) -> str:
+        return f"{job_id}_{index}"
+
+    def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
+        # By user, not by id: squeue fails on a forgotten id, and -r unfolds pending arrays.
+        command = ["squeue", "-h", "-a", "-r", "-t", "all", "-u", getpass.getuser()]
+        entries = {}
+        for line in output_of([*command, "-o", "%i|%T|%r"]).splitlines():
+            if line.count("|") >= 2:
+                job_id, native, reason = line.strip().split("|", 2)
+                reason = "" if reason == "None" else reason
+                entries[job_id] = QueueEntry(_STATES.get(native, "unknown"), native, reason)
+        return entries
+
+    def explain(self, job_id: str) -> str:
+        reply = call(["sacct", "-X", "-n", "-P", "-o", "State", "-j", job_id])
+        return "" if reply.returncode else reply.stdout.strip()
+
+    def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
+        output_of(["scancel", *job_ids], tolerating=["Invalid job id", "already complet"])
+
+    def allocation(self) -> list[Host] | None:
+        if not (nodes := os.environ.get("SLURM_JOB_NODELIST")):
+            return None
+        names = expand_node_list(nodes)
+        cpus: list[int | None] = []
+        listed = os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")  # 8(x2),4
+        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
+            cpus += [int(count)] * int(times or 1)
+        if len(cpus) != len(names):
+            cpus = [None] * len(names)
+        return [Host(name, slots) for name, slots in zip(names, cpus, strict=True)]
+
+    def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
+        """One step over every host, this one too, so that Slurm accounts for all the ranks."""
+        command = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
+        command += ["--nodelist=" + ",".join(host.name for host in hosts)]
+        # srun does not inherit --cpus-per-task, and the supervisor decides when ranks stop.
+        command += [f"--cpus-per-task={min(host.slots or 1 for host in hosts)}"]
+        command += ["--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0"]
+        return [RemoteStart([*command, "--mpi=none"], "SLURM_PROCID")]
+
+    def discover(self) -> dict[str, Any]:
+        queues: dict[str, dict[str, Any]] = {}
+        default, types, ratios = None, set(), []
+        for line in output_of(["sinfo", "-h", "-e", "-o", "%P|%l|%D|%c|%m|%G|%s"]).splitlines():
+            name, limit, nodes, cores, memory, gres, job_size = line.strip().split("|")
+            if name.endswith("*"):
+                default = name = name[:-1]
+            cards = re.findall(r"gpu:(?:([^:,(]+):)?(\d+)", gres)
+            types |= {kind for kind, _ in cards if kind}
+            gpus = sum(int(count) for _, count in cards)
+            ratios += [max(1, int(cores) // gpus)] if gpus else []
+            queue = queues.setdefault(name, {"max_nodes": 0, "cores": 0, "gpus": 0, "memory": "0M"})
+            least, _, most = job_size.partition("-")
+            queue["min_nodes"] = max(1, int(least))
+            queue["max_nodes"] += int(nodes)
+            if (most or least).isdigit():
+                queue["max_nodes"] = min(queue["max_nodes"], int(most or least))
+            queue["cores"] = max(queue["cores"], int(cores))
+            queue["gpus"] = max(queue["gpus"], gpus)
+            queue["memory"] = f"{max(int(queue['memory'][:-1]), int(memory))}M"
+            if limit[0].isdigit():
+                queue["max_time"] = limit if limit.count(":") == 2 else f"0:{limit}"
+        found: dict[str, Any] = {"queue": default, "queues": queues}
+        if ratios:
+            with_gpus = [name for name, queue in queues.items() if queue["gpus"]]
+            found["gpus"] = {
+                "cores_per_gpu": min(ratios),
+                "types": sorted(types),
+                "queue": default if default in with_gpus else with_gpus[0],
+            }
+        return found
+
+
+def expand_node_list(text: str) -> list[str]:
+    """`n1g[0010-0011],x,r[1-2]n[1,3]` -> every name, with its zero padding."""
+    names = []
+    for group in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
+        expanded = [""]
+        for literal, ranges in re.findall(r"([^\[]+)|\[([^\]]*)\]", group):
+            endings = [literal] if literal else _numbers(ranges)
+            expanded = [start + ending for start in expanded for ending in endings]
+        names += expanded
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers = []
+    for item in ranges.split(","):
+        first, _, last = item.partition("-")
+        numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1)]
+    return numbers
