@@ -10,6 +10,7 @@ from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.net import Net
 from hpcdl.nets.weights import load_weights
+from hpcdl.probe import shapes_in_data
 
 __all__ = ["Layer", "load_net", "register_layer"]
 
@@ -29,13 +30,13 @@ def load_net(
     """An `nn.Module` that maps a dict of input tensors to a dict of all named blobs.
 
     `model` is a prototxt file, a bundled net's name or `my_pkg.nets:build`. `input_shapes`, batch
-    axis included, is for data layers that do not declare theirs.
+    axis included, is for data layers that do not declare theirs, when their data is not here.
     """
     if phase.lower() not in _PHASES:
         raise InputError(f"phase cannot be '{phase}'. Use 'train' or 'test'.")
     state = NetState(level=level, stage=list(stages))
     source = model_source(os.fspath(model), _PHASES[phase.lower()], state)
-    net = build_net(source, input_shapes, seed=seed)
+    net = build_net(source, shapes_in_data(source) | dict(input_shapes or {}), seed=seed)
     for text in net.warnings:
         warn(text)
     for location in find_weights(os.fspath(weights)) if weights else ():

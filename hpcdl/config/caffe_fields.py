@@ -65,6 +65,7 @@ LAYER_BLOCKS = {
     "memory_data": f"batch_size:uint {_IMAGE} source:str share_in_parallel:bool",
     "mvn": "normalize_variance:bool=true across_channels:bool eps:real=1e-9",
     "parameter": "shape:BlobShape",
+    "permute": "order:uint[]",
     "pooling": f"""pool:MAX|AVE|STOCHASTIC pad:uint kernel_size:uint stride:uint=1 {_SIDES}
         global_pooling:bool round_mode:CEIL|FLOOR {_ENGINE}""",
     "power": "power:real=1 scale:real=1 shift:real",
@@ -79,6 +80,7 @@ LAYER_BLOCKS = {
     "slice": "axis:int=1 slice_point:uint[] slice_dim:uint=1",
     "softmax": f"axis:int=1 {_ENGINE}",
     "split": _ENGINE,
+    "sparse_inner_product": f"input_dim:uint num_output:uint bias_term:bool=true {_FILLERS}",
     "spp": f"pyramid_height:uint pool:MAX|AVE|STOCHASTIC {_ENGINE}",
     "swish": "beta:real=1",
     "tanh": _ENGINE,

@@ -18,7 +18,7 @@ def locate(name: str, beside: Path | None = None) -> Path | None:
 
 def find_solver(name: str) -> Path:
     """A solver file, or a bundled one by its file name or its net's name."""
-    offered = {}
+    offered: dict[str, Path] = {}
     for path in bundled("models").glob("*/*_solver.yaml"):
         offered |= {path.name: path, path.stem.removesuffix("_solver"): path}
     return _find(name, None, offered, "solver")
@@ -26,7 +26,7 @@ def find_solver(name: str) -> Path:
 
 def find_model(name: str, beside: Path | None = None) -> Path:
     """A net file, or a bundled one: `lenet`, `lenet_deploy`, `lenet.prototxt`."""
-    offered = {}
+    offered: dict[str, Path] = {}
     for path in bundled("models").glob("*/*.prototxt"):
         offered |= {path.name: path, path.stem: path}
     return _find(name, beside, offered, "net")

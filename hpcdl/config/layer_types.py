@@ -23,6 +23,7 @@ COMPUTED_TYPES = set(LOSS_TYPES) | set(
     Scale Sigmoid Silence Slice Softmax Split SPP Swish TanH Threshold Tile""".split()  # noqa: SIM905
 )
 BUILT_IN_TYPES = DATA_TYPES | COMPUTED_TYPES
+COMPUTED_TYPES |= {"Permute", "SparseInnerProduct"}  # not Caffe's: see nets/layers/sparse.py
 
 _UNSUPPORTED = {
     "HDF5Output": "Remove it, and save blobs with `hpcdl features`.",

@@ -35,7 +35,9 @@ def assume_inputs(
             continue
         shapes = declared_shapes(layer)
         if shapes is None:
-            samples = [_guess_sample(net, layer), *[()] * (len(layer.tops) - 1)]
+            first = _guess_sample(net, layer)
+            # Beside one stream of words, the other tops have a value for each word.
+            samples = [first, *[first if first == (1,) else ()] * (len(layer.tops) - 1)]
             shapes = [(batch_size_of(layer), *sample) for sample in samples]
             inputs.assumed.extend(top for top in layer.tops[:1] if top not in known)
         for top, shape in zip(layer.tops, shapes, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 import hpcdl.nets.layers  # noqa: F401 (registers them)
 from hpcdl.config.net import LayerSpec, NetDescription, NetSource, Shape, describe
 from hpcdl.config.net_inputs import assume_inputs
+from hpcdl.errors import InputError
 from hpcdl.nets.fillers import filled
 from hpcdl.nets.layer import Context, Layer, layer_class
 from hpcdl.nets.layered import LayeredNet
@@ -37,7 +38,15 @@ def build_net(
         return build_module_net(source, shapes, seed, owner, torch.device(device))
     description = describe(source)
     donor = share if isinstance(share, LayeredNet) else None
-    return build_layers(description, assume_inputs(description, shapes).shapes, seed, donor, device)
+    inputs = assume_inputs(description, shapes)
+    notice = inputs.notice()
+    try:
+        net = build_layers(description, inputs.shapes, seed, donor, device)
+    except InputError as error:
+        raise InputError(f"{error} {notice}" if notice else str(error)) from None
+    if notice:
+        net.warnings += (notice,)
+    return net
 
 
 def build_layers(

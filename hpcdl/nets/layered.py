@@ -104,7 +104,7 @@ class LayeredNet(Net):
         bottoms = [slot for _, wire in averaging for slot in wire.bottoms]
         values = self._fill(inputs, (*bottoms, *others), step)
 
-        found = {}
+        found: dict[int, Tally] = {}
         for layer, wire in averaging:
             ratios = layer.tally(*(values[slot] for slot in wire.bottoms)) or ()
             found.update(zip(wire.tops, ratios, strict=False))
@@ -152,9 +152,9 @@ class LayeredNet(Net):
 
 
 def _prepared(blob: Tensor) -> Tensor:
-    """As in Caffe every blob is float32, labels too."""
+    """As in Caffe blobs are float32; but int64 stays, for indices too large for that."""
     if not isinstance(blob, Tensor):
         blob = torch.as_tensor(blob)
-    if blob.dtype != torch.float32:
+    if blob.dtype not in (torch.float32, torch.int64):
         blob = blob.float()
     return blob.contiguous(memory_format=torch.channels_last) if blob.dim() == 4 else blob

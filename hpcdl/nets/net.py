@@ -39,7 +39,7 @@ class Net(nn.Module):
     blob_shapes: dict[str, Shape]
     outputs: list[str]  # the blobs that no layer reads, which is what Caffe logs
     params: list[Param]  # in the order of Caffe's solver history; a shared blob is here once
-    warnings: tuple[str, ...] = ()  # about fields that have no effect
+    warnings: tuple[str, ...] = ()  # about fields that have no effect, and assumed input shapes
 
     def __init__(self, seed: int) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from hpcdl.nets.layers import (
     recurrent,
     shaping,
     sources,
+    sparse,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "recurrent",
     "shaping",
     "sources",
+    "sparse",
 ]

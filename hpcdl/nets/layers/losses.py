@@ -119,7 +119,7 @@ class SigmoidCrossEntropyLoss(Loss):
         labels = targets.long()
         counted = None if self.ignored == NO_LABEL else (labels != self.ignored).float()
         total = functional.binary_cross_entropy_with_logits(
-            logits, targets, counted, reduction="sum"
+            logits, targets.to(logits.dtype), counted, reduction="sum"
         )
         return total, self.divisor(labels, len(logits))
 

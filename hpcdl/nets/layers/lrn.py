@@ -54,7 +54,7 @@ def _slices(*blobs: Tensor) -> Any:
         return [blobs]
     elements = _SLICE_ELEMENTS_PER_THREAD * torch.get_num_threads()
     rows = max(1, elements // first.shape[1:].numel())
-    return zip(*(blob.split(rows) for blob in blobs), strict=True)
+    return zip(*(torch.split(blob, rows) for blob in blobs), strict=True)
 
 
 def _inverse_power(scale: Tensor, beta: float, out: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class Pooling(Pooler):
         window = Window(tuple(x.shape[2:]), (1, 1), (0, 0)) if self.whole else self.window
         if self.gives_mask:
             top, mask = functional.max_pool2d_with_indices(
-                x, window.kernel, window.stride, window.padding, 1, window.ceil
+                x, window.kernel, window.stride, window.padding, (1, 1), window.ceil
             )
             return top, mask.to(x.dtype)
         return self.pool(window, x)
