@@ -79,6 +79,8 @@ def _read_prototxt(path: Path) -> Document:
         raise InputError(f"{path} is a net, not a solver. Give the solver that names it.")
     document = Document(str(path), {})
     values = _plain(parse_prototxt(text, "SolverParameter", str(path)))
+    if not values:
+        raise InputError(f"{path} is empty. Is it the right file?")
     nets: dict[str, list[str]] = {}
     for entry in written:
         if entry.name in values:

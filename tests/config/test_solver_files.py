@@ -71,6 +71,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(suffix, cut, junk):
         ("s.prototxt", "gamma: 1\ngamma: 2", r":2: 'gamma' is given twice"),
         ("s.prototxt", "net_param {\n layer {", r":2: the file ends inside a block"),
         ("s.prototxt", "net_param { " * 50_000, r":1: unknown field"),
+        ("s.prototxt", "# nothing", "is empty"),
         ("s.prototxt", "#" * (5 << 20), "over 4 MiB"),
         ("s.yaml", "data: " + "[" * 50_000, "nested"),
         ("s.yaml", "lr_policy: step", r":1: .*stepsize"),
