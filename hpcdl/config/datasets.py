@@ -157,6 +157,18 @@ def with_data(
     )
 
 
+def named_data(text: str, layer: DataSource) -> str | DataFiles:
+    """A command line's data: a known name, or a path numbered like `layer`'s training data."""
+    if text in (*KNOWN_DATA, SYNTHETIC) and not os.path.exists(text):
+        return text
+    return DataFiles(
+        train=layer.train_path or text,
+        test=text,
+        dictionary=layer.dictionary or None,
+        labels=layer.labels or None,
+    )
+
+
 def sample_shapes(source: DataSource) -> dict[str, tuple[int, ...]] | None:
     """One sample's shape by top, where that is known without reading the data."""
     home, name = urls.parent_of(source.path), urls.name_of(source.path)

@@ -7,6 +7,7 @@ from hpcdl.errors import InputError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
 MAX_LINE_CHARACTERS = 8192
+MAX_HEADER_LINES = 10
 
 _SEPARATORS = ",;\t "
 _NAME_END = re.compile(
@@ -17,21 +18,26 @@ _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(\.0*)?")
 
 def labelled_images(lines: Iterable[tuple[int, str]], source: str) -> Iterator[tuple[str, str]]:
     """(name, class) for each numbered line, less comments and a header."""
-    first = True
+    numbered: bool | None = None  # whether the labels are numbers, once there has been one
     for number, raw in lines:
         line = raw.replace("\xa0", " ").strip().rstrip(_SEPARATORS)
         if not line or line.startswith("sep=") or (line[0] == "#" and not _NAME_END.search(line)):
             continue
         name, label = _split(line[:MAX_LINE_CHARACTERS])
         whole = _WHOLE_NUMBER.fullmatch(label)
-        is_header, first = first and not whole and "." not in line, False
-        if is_header:
+        if numbered is None and number <= MAX_HEADER_LINES and not whole and "." not in line[:-1]:
             continue
         if not name or not label or len(line) > MAX_LINE_CHARACTERS or _has_more_columns(label):
             raise InputError(
                 f"{source}:{number}: expected an image's name and one label (a whole number or "
                 "a class name), as in 'cats/1.jpg 0'."
             )
+        if numbered not in (None, bool(whole)):
+            raise InputError(
+                f"{source}:{number}: the label is '{label[:40]}', but earlier ones are "
+                f"{'whole numbers' if numbered else 'names'}. Use one kind throughout."
+            )
+        numbered = bool(whole)
         yield name, whole[1] if whole else label
 
 

@@ -117,9 +117,11 @@ def plan_training(
     )
 
 
-def plan_test(solver: str, *, overrides: Sequence[str] = ()) -> list[NetPlan]:
+def plan_test(
+    solver: str, *, overrides: Sequence[str] = (), check_data: bool = True
+) -> list[NetPlan]:
     """A solver's test nets, at least one. The training data need not exist."""
-    return _test_plans(read_solver(find_solver(solver), overrides), True, required=True)
+    return _test_plans(read_solver(find_solver(solver), overrides), check_data, required=True)
 
 
 def plan_model(

@@ -88,9 +88,15 @@ class Feed:
         The last batch may be short, and ranks may get different numbers of batches, or none.
         """
         share = order.rank_slice(len(self), rank, ranks)
+        starts = range(0, len(share), batch_size)
+        return self.each_of((share[start : start + batch_size] for start in starts), seed)
+
+    def each_of(
+        self, spans: Iterable[range], seed: int = 0
+    ) -> Generator[tuple[range, Batch], None, None]:
+        """A batch for each span of sample numbers."""
         return self._map(
-            lambda span: (span, self._load(np.arange(span.start, span.stop), span, seed)),
-            (share[start : start + batch_size] for start in range(0, len(share), batch_size)),
+            lambda span: (span, self._load(np.arange(span.start, span.stop), span, seed)), spans
         )
 
     def ids(self, samples: range) -> list[str]:

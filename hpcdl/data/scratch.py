@@ -61,11 +61,17 @@ def derived_file(original: Path, form: str, write: Callable[[Path], None]) -> Pa
 @contextmanager
 def writing(location: str) -> Iterator[Path]:
     """Yield a path to write to. It becomes the file or URL `location` if the block succeeds."""
+    with publishing(location) as path, replacing(path) as aside:
+        yield aside
+
+
+@contextmanager
+def publishing(location: str) -> Iterator[Path]:
+    """For a writer that renames by itself: the path, or for a URL one that is then uploaded."""
     if not urls.is_url(location):
-        with suppress(OSError):  # `replacing` says what is wrong
+        with suppress(OSError):  # the writer says what is wrong
             Path(location).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(Path(location)) as aside:
-            yield aside
+        yield Path(location)
         return
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
         yield Path(folder, urls.name_of(location))

@@ -1,5 +1,6 @@
 """A source's description -> the reader of its format."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -91,8 +92,10 @@ def _open_image_files(source: DataSource, kind: FileKind, location: str) -> Read
     )
     # The test set may lack a class, or have only grey images.
     training = None
-    if source.train_path not in ("", location) and find_layout(source.train_path).kind == kind:
-        training = lister(source.train_path)
+    if source.train_path not in ("", location):
+        with suppress(InputError):  # testing does not need the training data to exist
+            if find_layout(source.train_path).kind == kind:
+                training = lister(source.train_path)
     images = lister(location, classes=training.classes if training else ())
     color = source.is_color if source.kind == "image_list" else _color(source)
     color = has_color(training or images) if color is None else color

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.config.caffe_schema import message_class
-from hpcdl.config.datasets import KNOWN_DATA, DataFiles, DataSource, Phase, with_data
+from hpcdl.config.datasets import DataSource, Phase, named_data, with_data
 from hpcdl.config.layouts import find_layout
 from hpcdl.data.progress import progress
 from hpcdl.data.reader import Array
@@ -21,8 +21,8 @@ _BLOCK = 64
 
 def source_of(data: str, phase: Phase = "train") -> DataSource:
     """A known name, a path or a URL, as a command line gives it."""
-    named = data if data in KNOWN_DATA else DataFiles(train=data, test=data)
-    source = with_data(DataSource(kind="input", phase=phase), named)
+    layer = DataSource(kind="input", phase=phase)
+    source = with_data(layer, named_data(data, layer))
     assert source is not None
     return source
 

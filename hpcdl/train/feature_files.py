@@ -46,12 +46,13 @@ def read_columns(location: str, names: Sequence[str]) -> dict[str, Array]:
 
 
 def _json_cells(values: Array) -> list[Any]:
-    # JSON has no NaN.
+    cells = values.astype(object)
     finite = np.isfinite(values)
-    cells: list[Any] = (
-        values if finite.all() else np.where(finite, values.astype(object), None)
-    ).tolist()
-    return cells
+    cells[~finite] = None  # JSON has no NaN
+    if values.ndim == 1:  # a class is written 3, not 3.0
+        whole = finite & (values == values.round())
+        cells[whole] = values[whole].astype(np.int64)
+    return list(cells.tolist())
 
 
 def _table(ids: list[str], columns: Mapping[str, Array]) -> Any:

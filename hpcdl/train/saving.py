@@ -3,13 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from hpcdl.config.training import TrainingPlan
+from hpcdl.data.scratch import publishing
 from hpcdl.errors import HpcdlError
 from hpcdl.nets.layered import LayeredNet
 from hpcdl.nets.net import Net
@@ -65,11 +65,9 @@ class Saver:
         # The export comes first: once the snapshot is there, no later attempt comes back here.
         if prefix and export:
             description = net.description if isinstance(net, LayeredNet) else None
-            path = Path(
-                f"{prefix}_iter_{iteration}.{'caffemodel' if description else 'safetensors'}"
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_weights(path, {key: tensors[key] for key in net.weights()}, description)
+            location = f"{prefix}_iter_{iteration}.{'caffemodel' if description else 'safetensors'}"
+            with publishing(location) as path:
+                write_weights(path, {key: tensors[key] for key in net.weights()}, description)
         header = snapshots.metadata({**self._facts, "iteration": iteration})
         try:
             snapshots.write(run, iteration, safetensors.torch.save(tensors, header))

@@ -20,7 +20,7 @@ def read(raw):
     rows=st.lists(
         st.tuples(
             st.from_regex(r'[a-zé][a-z0-9é ,;/."]{0,12}\.(png|JPEG)', fullmatch=True),
-            st.integers(0, 999).map(str) | st.sampled_from(["cat", "Ankle boot"]),
+            st.integers(0, 999).map(str),
         ),
         min_size=1,
         max_size=4,
@@ -28,13 +28,20 @@ def read(raw):
     separator=st.sampled_from(",;\t "),
     line_end=st.sampled_from(["\n", "\r\n", "\r", "\r\n\r\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    header=st.booleans(),
+    header=st.integers(0, 2),
+    prefix=st.sampled_from(["", "Ankle boot "]),
 )
-def test_what_a_spreadsheet_saves_reads_back(rows, separator, line_end, encoding, header):
+def test_what_a_spreadsheet_saves_reads_back(rows, separator, line_end, encoding, header, prefix):
+    rows = [(name, prefix + label) for name, label in rows]
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, lineterminator=line_end)
     writer.writerows([("file name", "label")] * header + rows)
     assert read(text.getvalue().encode(encoding)) == rows
+
+
+def test_a_stray_word_does_not_turn_numbers_into_class_names():
+    with pytest.raises(InputError, match="labels:2: the label is 'n/a'"):
+        read(b"a.png,1\nb.png,n/a\n")
 
 
 def test_typed_forms():
