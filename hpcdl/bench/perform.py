@@ -9,12 +9,13 @@ from hpcdl.engines.join import granted_gpus, joined
 from hpcdl.errors import InputError
 from hpcdl.runs.metrics import finite_or_null
 from hpcdl.train import assembly, restoring
+from hpcdl.train.tuning import tuned_process
 
 
 def perform(request: Request, *, engine: str = "auto", gpus: int = 0) -> dict[str, Any] | None:
     """The result on rank 0, and None elsewhere. What the launcher granted beats `gpus`."""
     granted = granted_gpus()
-    with assembly.tuned_arithmetic(), joined(engine, gpus if granted is None else granted) as ranks:
+    with tuned_process(), joined(engine, gpus if granted is None else granted) as ranks:
         result = (
             score(request, ranks) if isinstance(request, Scoring) else time_step(request, ranks)
         )

@@ -73,10 +73,8 @@ class HorovodEngine(Engine):
 
     def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         splits = torch.tensor(sent, dtype=torch.int32) * tensor.element_size()
-        output: Tensor
-        output, _ = self._hvd.synchronize(
-            self._hvd.alltoall_async(tensor.view(torch.uint8), splits)
-        )
+        handle = self._hvd.alltoall_async(tensor.view(torch.uint8), splits)
+        output: Tensor = self._hvd.synchronize(handle)[0]
         return output.view(tensor.dtype)
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from hpcdl.errors import HpcdlError
 from hpcdl.runs.files import read_json, write_json
@@ -19,7 +19,7 @@ JOIN_TIMEOUT = timedelta(minutes=10)
 _LAUNCH_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def open_store(position: Position) -> dist.Store:
+def open_store(position: Position) -> Store:
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if not (host and port):
         return _meet_through_file(position)
@@ -29,11 +29,11 @@ def open_store(position: Position) -> dist.Store:
         return _serve(host, _listen(host, int(port)))
     store = _connect(host, int(port))
     if torchrun_serves:  # its store outlives a restart of the ranks
-        return dist.PrefixStore(f"hpcdl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        return PrefixStore(f"hpcdl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     return store
 
 
-def _meet_through_file(position: Position) -> dist.Store:
+def _meet_through_file(position: Position) -> Store:
     """mpirun and srun name no meeting point, so rank 0 leaves one in the working directory."""
     one_node = position.local_size == position.size
     launch = "-".join(os.environ[name] for name in _LAUNCH_IDS if name in os.environ)
@@ -98,9 +98,9 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _serve(host: str, listener: socket.socket) -> dist.Store:
+def _serve(host: str, listener: socket.socket) -> Store:
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         host,
         port,
         is_master=True,
@@ -110,13 +110,13 @@ def _serve(host: str, listener: socket.socket) -> dist.Store:
     )
 
 
-def _connect(host: str, port: int) -> dist.Store:
+def _connect(host: str, port: int) -> Store:
     # TCPStore's own retries back off to many seconds, which a short walltime cannot spare.
     give_up = time.monotonic() + JOIN_TIMEOUT.total_seconds()
     while True:
         try:
             socket.create_connection((host, port), timeout=5).close()
-            return dist.TCPStore(host, port, timeout=JOIN_TIMEOUT)
+            return TCPStore(host, port, timeout=JOIN_TIMEOUT)
         except OSError as error:
             if time.monotonic() > give_up or isinstance(error, socket.gaierror):
                 raise HpcdlError(

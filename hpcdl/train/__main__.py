@@ -16,10 +16,7 @@ def main() -> int:
     run = RunDir(Path(os.environ[rank.RUN_DIR]))
     # Horovod has no messages between two ranks, which a parameter server needs.
     asynchronous = (run.record().get("training") or {}).get("parallel") == "async"
-    gpus = os.environ.get(rank.GPUS)
-    return train_as_rank(
-        lambda: run, engine="torch" if asynchronous else "auto", gpus=int(gpus) if gpus else None
-    )
+    return train_as_rank(lambda: run, engine="torch" if asynchronous else "auto")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """From a plan to the objects that train: data, nets, and the strategy for these ranks."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 
@@ -18,16 +17,6 @@ from hpcdl.train.rates import Schedule
 from hpcdl.train.strategy import Strategy, Task
 from hpcdl.train.synchronous import Synchronous
 from hpcdl.train.testing import Tester
-
-
-@contextmanager
-def tuned_arithmetic() -> Iterator[None]:
-    """Enter before torch starts its threads, which inherit the flushing of denormals."""
-    torch.set_flush_denormal(True)  # decaying momentum is full of them, and they are slow
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
 
 
 def pass_batch(global_batch: int, parallel: str, workers: int) -> int:

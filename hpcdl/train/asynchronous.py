@@ -41,7 +41,7 @@ class Asynchronous(Strategy):
         sizes = [len(tensor) for tensor in self._tensors]
         # Only Gloo can receive from any rank, so messages go through host memory.
         self._body = torch.empty(sum(sizes), pin_memory=task.engine.device.type == "cuda")
-        self._slots = list(self._body.split(sizes))
+        self._slots = list(self._body.split_with_sizes(sizes))
         self._header = torch.empty(2, dtype=torch.float64)
         self._next_batch = 0
         self._dropped = 0

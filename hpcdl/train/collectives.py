@@ -46,7 +46,7 @@ def gathered_outputs(engine: Engine, tensor: Tensor, sizes: Sequence[int], dim: 
     return _paired(
         tensor,
         partial(gather, engine, sizes=sizes, dim=dim),
-        lambda gradient: gradient.split(list(sizes), dim)[engine.rank],
+        lambda gradient: gradient.split_with_sizes(sizes, dim)[engine.rank],
     )
 
 
@@ -55,7 +55,7 @@ def gathered_rows(engine: Engine, matrix: Tensor, rows: Sequence[int]) -> Tensor
 
     def sum_at_home(gradient: Tensor) -> Tensor:
         mine = (rows[engine.rank], gradient.shape[1])
-        parts = _swap(engine, gradient.split(list(rows)), [mine] * engine.size)
+        parts = _swap(engine, gradient.split_with_sizes(rows), [mine] * engine.size)
         return torch.stack(parts).sum(0)
 
     return _paired(matrix, partial(gather, engine, sizes=rows, dim=0), sum_at_home)
@@ -66,11 +66,11 @@ def own_rows(engine: Engine, matrix: Tensor, rows: Sequence[int], columns: Seque
 
     def to_rows(block: Tensor) -> Tensor:
         shapes = [(rows[engine.rank], width) for width in columns]
-        return torch.cat(_swap(engine, block.split(list(rows)), shapes), 1)
+        return torch.cat(_swap(engine, block.split_with_sizes(rows), shapes), 1)
 
     def to_columns(block: Tensor) -> Tensor:
         shapes = [(height, columns[engine.rank]) for height in rows]
-        return torch.cat(_swap(engine, block.split(list(columns), 1), shapes), 0)
+        return torch.cat(_swap(engine, block.split_with_sizes(columns, 1), shapes), 0)
 
     return _paired(matrix, to_rows, to_columns)
 
@@ -87,4 +87,7 @@ def _swap(engine: Engine, parts: Sequence[Tensor], shapes: Sequence[Sequence[int
     counts = [torch.Size(shape).numel() for shape in shapes]
     message = torch.cat([part.reshape(-1) for part in parts])
     received = engine.all_to_all(message, [part.numel() for part in parts], counts)
-    return [part.view(*shape) for part, shape in zip(received.split(counts), shapes, strict=True)]
+    return [
+        part.view(*shape)
+        for part, shape in zip(received.split_with_sizes(counts), shapes, strict=True)
+    ]

@@ -30,7 +30,7 @@ class _Bucket:
         sizes = [0 if self._in_place else weight.tensor.numel() for weight in weights]
         dtype = torch.float16 if fp16 else weights[0].tensor.dtype if weights else torch.float32
         self._buffer = torch.empty(sum(sizes) + extra, dtype=dtype, device=engine.device)
-        *slots, self.extra = self._buffer.split([*sizes, extra])
+        *slots, self.extra = self._buffer.split_with_sizes([*sizes, extra])
         self._slots = [
             slot.as_strided(weight.tensor.shape, weight.tensor.stride())
             for weight, slot in zip(weights, [] if self._in_place else slots, strict=False)
@@ -75,7 +75,8 @@ class GradientExchange:
         self._next: int | None = None
         for bucket in self._buckets:
             for weight in bucket.weights:
-                weight.tensor.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
+                hook = partial(self._on_gradient, bucket)
+                weight.tensor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
     @property
     def scalars(self) -> Tensor:

@@ -17,18 +17,19 @@ def train_as_rank(
 ) -> int:
     """Join the ranks, train, and give the exit code. Only rank 0 calls `open_run`.
 
-    `gpus` is the number on this node; None leaves it to the solver's solver_mode.
+    `gpus` is the number on this node; None leaves it to our launcher, else to solver_mode.
     """
     with StopWatch().hearing_signals() as watch:
         heartbeat()
         # Only now, since a signal during torch's long import must not kill the rank.
         import torch
 
-        from hpcdl.engines.join import joined, select_device
-        from hpcdl.train.assembly import tuned_arithmetic
+        from hpcdl.engines.join import granted_gpus, joined, select_device
         from hpcdl.train.loop import train
+        from hpcdl.train.tuning import tuned_process
 
-        with tuned_arithmetic(), joined(engine, gpus or 0) as ranks:
+        gpus = granted_gpus() if gpus is None else gpus
+        with tuned_process(), joined(engine, gpus or 0) as ranks:
             run = open_run() if ranks.rank == 0 else None
             # The plan travels too: another node's view of the file system may lag behind.
             path, record = ranks.share(run and [str(run.path.absolute()), _frozen_plan(run)])

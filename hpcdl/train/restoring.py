@@ -106,7 +106,7 @@ def spread_history(engine: Engine, start: Start, history: dict[Weight, list[Tens
                 whole.copy_(start.history.pop(history_key(weight.name, slot)))
             engine.broadcast(flat(whole))
             rows = weight.rows_by_rank
-            ours.copy_(whole.split(rows)[engine.rank] if rows else whole)
+            ours.copy_(whole.split_with_sizes(rows)[engine.rank] if rows else whole)
 
 
 def _is_history(key: str) -> bool:

@@ -80,7 +80,9 @@ class _Part:
         self.sizes = split_evenly(len(layer.get_parameter("weight")), engine.size)
         self._first = sum(self.sizes[: engine.rank])
         self.blobs: dict[str, Tensor] = {
-            name: nn.Parameter(blob.detach().split(self.sizes)[engine.rank], blob.requires_grad)
+            name: nn.Parameter(
+                blob.detach().split_with_sizes(self.sizes)[engine.rank], blob.requires_grad
+            )
             for name, blob in layer.named_parameters()
         }
         self._rows: list[int] = []

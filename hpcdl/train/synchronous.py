@@ -96,7 +96,9 @@ class Synchronous(Strategy):
     def share_weights(self) -> None:
         for weight in self.weights:
             if weight.rows_by_rank:
-                for rank, rows in enumerate(weight.whole.detach().split(weight.rows_by_rank)):
+                for rank, rows in enumerate(
+                    weight.whole.detach().split_with_sizes(weight.rows_by_rank)
+                ):
                     self.task.engine.broadcast(flat(rows), rank)
 
     def whole_history(self) -> dict[str, list[Tensor]]:

@@ -1,6 +1,5 @@
 """A learnable tensor as the solver sees it, whole or one rank's part of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,7 +52,3 @@ def flat(tensor: Tensor) -> Tensor:
 
 def split_evenly(total: int, parts: int) -> tuple[int, ...]:
     return tuple(total // parts + (part < total % parts) for part in range(parts))
-
-
-def own_part(whole: Tensor, rows_by_rank: Sequence[int], rank: int) -> Tensor:
-    return whole.split(list(rows_by_rank))[rank]

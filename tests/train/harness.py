@@ -1,0 +1,106 @@
+"""Make runs and start their ranks directly, without hpcdl's launcher."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import pytest
+from safetensors.numpy import load_file
+
+from hpcdl.config.training import TrainingPlan, plan_training
+from hpcdl.runs.directory import RunDir
+from tests.support import ROOT
+
+ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
+SMALL_ALEXNET = Path(__file__).with_name("small_alexnet.prototxt")
+TRAINER = ["-m", "hpcdl.train"]
+MANY_RUNS = ["-m", "tests.train.many_runs"]
+# A quick net with dropout, groups and LRN, on shuffled real data with crops and mirrors.
+SMALL = {"net": SMALL_ALEXNET, "batch_size": 16, "test_interval": 0, "snapshot": 0}
+
+
+def new_run(path, settings=(), *, solver="lenet_solver.yaml", **flags):
+    overrides = [f"{key}={value}" for key, value in dict(settings).items()]
+    plan = plan_training(str(solver), overrides=overrides, **flags)
+    run = RunDir(Path(path).absolute())
+    run.path.mkdir(parents=True, exist_ok=True)
+    run.write_record({"training": msgspec.to_builtins(plan)})
+    return run
+
+
+def plan_of(run):
+    return msgspec.convert(run.record()["training"], TrainingPlan)
+
+
+def train_here(run):
+    from hpcdl.train.main import train_as_rank
+
+    return train_as_rank(lambda: run, gpus=0)
+
+
+def difference(first, second):
+    """The largest difference between the final weights of two runs."""
+    ours, theirs = load_file(first.model), load_file(second.model)
+    assert ours.keys() == theirs.keys()
+    return max(float(abs(ours[key] - theirs[key]).max()) for key in ours)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def started(arguments, ranks, engine="torch", *, run=None, env=None):
+    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt."""
+    command = [sys.executable, *map(str, arguments)]
+    shared = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "HPCDL_GPUS": "0"}
+    shared |= {"HPCDL_ENGINE": engine, **({"HPCDL_RUN_DIR": str(run.path)} if run else {})}
+    shared |= env or {}
+    if engine == "horovod":
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        command = [*mpirun, "--mca", "mpi_yield_when_idle", "1", "-np", str(ranks), *command]
+        environments = [shared]
+    else:
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environments = [{**shared, "RANK": str(r), "WORLD_SIZE": str(ranks)} for r in range(ranks)]
+    processes = []
+    try:
+        for rank, environment in enumerate(environments):
+            with open(f"rank{rank}.txt", "w") as log:
+                processes.append(
+                    subprocess.Popen(
+                        command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                    )
+                )
+        yield processes
+    finally:
+        for process in processes:
+            # mpirun takes its ranks with it only if it is asked nicely.
+            (process.terminate if engine == "horovod" else process.kill)()
+            process.wait()
+
+
+def output(rank=0):
+    return Path(f"rank{rank}.txt").read_text()
+
+
+def ended(processes, status=0):
+    codes = [process.wait(timeout=300) for process in processes]
+    assert codes == [status] * len(codes), "\n".join(map(output, range(len(codes))))
+
+
+def launch(arguments, ranks, engine="torch", *, status=0, **options):
+    with started(arguments, ranks, engine, **options) as processes:
+        ended(processes, status)
+
+
+def wait_for(condition, processes):
+    while not condition():
+        assert all(process.poll() is None for process in processes), output()
+        time.sleep(0.005)
