@@ -79,8 +79,9 @@ class Agent:
 
     def _on_start(self, message: Message) -> None:
         environment = {**os.environ, **message["environment"]}
+        cwd = os.path.abspath(message["cwd"])
         self.running[message["rank"]] = RankProcess(
-            message["command"], environment, message["cwd"], message["cpus"], self.guard
+            message["command"], environment, cwd, message["cpus"], self.guard
         )
 
     def _on_signal(self, message: Message) -> None:

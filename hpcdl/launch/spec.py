@@ -31,6 +31,8 @@ class LaunchSpec:
     hide_gpus: bool = False  # the job asked for none, so those it can see are other jobs'
     environment: dict[str, str] = field(default_factory=dict)
     hostfile: Path | None = None  # where to list the hosts, if not in the run directory
+    launcher: list[str] | None = None  # given the ticket's path, it starts every node's agent
+    cwd: str | None = None  # the ranks', if not ours; a relative one counts from each agent's
     before: Path | None = None
     archive: Path | None = None
     container: str | None = None

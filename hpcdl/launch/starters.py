@@ -22,6 +22,8 @@ def uses_mpirun(spec: LaunchSpec) -> bool:
 
 
 def agent_commands(spec: LaunchSpec, ticket: Path, hostfile: Path) -> list[list[str]]:
+    if spec.launcher:
+        return [[*spec.launcher, str(ticket)]]
     agent = [sys.executable, "-m", "hpcdl.launch.agent", str(ticket)]
     hosts = [node.host for node in spec.nodes]
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]

@@ -91,7 +91,7 @@ class Startup:
     ) -> None:
         environment = self._variables | variables | self._spec.environment
         if channel := self._agents.channels.get(agent):
-            cwd = os.getcwd()
+            cwd = self._spec.cwd or os.getcwd()
             channel.send(
                 "start", rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus
             )
