@@ -32,6 +32,7 @@ COMMANDS: list[str] = [
     "features",
     "classify",
     "setup",
+    "spark",
 ]
 
 # Caffe's tool spells its flags with one dash.
