@@ -1,6 +1,7 @@
 """LMDB databases of Caffe's Datum records."""
 
 import ctypes
+import math
 import mmap
 import re
 import threading
@@ -17,7 +18,7 @@ from google.protobuf.message import DecodeError
 from hpcdl.config.caffe_schema import message_class
 from hpcdl.data.images import Decoder, UnreadableImage
 from hpcdl.data.order import Indices
-from hpcdl.data.reader import Array, Column, Reader, stacked
+from hpcdl.data.reader import LARGE_SAMPLE_VALUES, Array, Column, Reader, stacked
 from hpcdl.errors import InputError
 from hpcdl.runs.rank import heartbeat
 
@@ -179,12 +180,13 @@ class DatumReader(Reader):
         return len(self._database)
 
     def read(self, samples: Indices) -> list[Column]:
-        images, labels = [], []
-        for key, value in self._database.records(samples.tolist()):
-            datum = self._parse(key, value)
-            images.append(self._pixels(key, datum))
-            labels.append(datum.label)
-        return [stacked(images), np.array(labels)]
+        records = list(self._database.records(samples.tolist()))
+        datums = [self._parse(key, value) for key, value in records]
+        labels = np.array([datum.label for datum in datums])
+        if (together := _small_raw_images(datums)) is not None:
+            return [together, labels]
+        images = [self._pixels(key, datum) for (key, _), datum in zip(records, datums, strict=True)]
+        return [stacked(images), labels]
 
     def ids(self, samples: Indices) -> list[str]:
         records = self._database.records(samples.tolist())
@@ -215,3 +217,16 @@ class DatumReader(Reader):
             f"cannot read record {key[:80].decode(errors='replace')!r} of {self._name}: {reason}. "
             "Make the database with `hpcdl data pack`."
         )
+
+
+def _small_raw_images(datums: list[Any]) -> Array | None:
+    """All as one array, where an array each would cost more than the pixels do."""
+    forms = {(datum.encoded, datum.channels, datum.height, datum.width) for datum in datums}
+    encoded, *shape = forms.pop()
+    size = math.prod(shape)
+    if forms or encoded or min(shape) < 1 or size > LARGE_SAMPLE_VALUES:
+        return None
+    pixels = [datum.data for datum in datums]
+    if set(map(len, pixels)) != {size}:
+        return None
+    return np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, *shape)
