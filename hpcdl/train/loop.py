@@ -128,12 +128,13 @@ class _Training:
         for result in self._strategy.steps(self._done, until, watch.is_due):
             heartbeat()
             now = time.perf_counter()
-            watch.step_seconds, before = now - before, now
+            # An asynchronous worker hears of many updates at once.
+            watch.step_seconds = (now - before) / (result.iteration - self._done)
+            before, self._done = now, result.iteration
             self._report.stepped(result, watch.step_seconds)
             if saver:
                 saver.check()
                 watch.snapshot_seconds = saver.seconds
-        self._done = result.iteration
         if not math.isfinite(result.loss):
             raise self._diverged(f"the loss is {'NaN' if math.isnan(result.loss) else 'infinite'}")
         self._strategy.share_weights()

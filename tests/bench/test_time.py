@@ -1,0 +1,110 @@
+"""`hpcdl time` and `hpcdl test`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from hpcdl.cli.app import build_app
+from hpcdl.errors import InputError
+from hpcdl.runs import snapshots
+from tests.support import hpcdl
+from tests.train.harness import launch, new_run, output, train_here
+
+
+@pytest.fixture
+def here(monkeypatch):
+    """Run a command in this process, as the one rank of a job."""
+
+    def run(command, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setenv("RANK", "0")
+            patch.setenv("WORLD_SIZE", "1")
+            words = [command, *map(str, arguments)]
+            return CliRunner().invoke(build_app(command), words, catch_exceptions=False).stdout
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run = new_run(tmp_path_factory.mktemp("trained"), {"max_iter": 10, "test_interval": 0})
+    assert train_here(run) == 0
+    return run
+
+
+def test_time_on_two_ranks_with_weights(trained):
+    flags = ["--ranks", 2, "--batch-size", 4, "--weights", trained.model, "--engine", "torch"]
+    report = json.loads(hpcdl("time", "-model", "lenet", "-iterations=3", *flags, "--json").stdout)
+    assert (report["ranks"], report["batch_size"]) == (2, 4)
+    assert report["samples_per_second"] == pytest.approx(8e3 / report["step_ms"])
+    assert report["bytes_sent_per_step"] == pytest.approx(4 * 431_080, abs=64)
+    assert report["communication_ms"] > 0
+    layers = {layer["name"]: layer for layer in report["layers"]}
+    for name in ("conv1", "pool1", "ip1", "relu1", "loss"):
+        assert min(layers[name]["forward_ms"], layers[name]["backward_ms"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "layer"),
+    [
+        (["--model", "lenet_deploy.prototxt"], "prob"),
+        (["--model", "tests.train.modules:small"], "3"),
+        (["--solver", "cifar10_full_solver.yaml", "--set", "type=Adam"], "norm1"),
+    ],
+)
+def test_time_needs_neither_data_nor_a_loss(arguments, layer, here):
+    table = here("time", *arguments, "--iterations", 2, "--batch-size", 2)
+    assert f"\n{layer} " in table
+    assert "samples/s (batch 2;" in table
+
+
+def test_time_with_a_parameter_server():
+    flags = ["--parallel", "async", "--ranks", 2, "--batch-size", 4, "--json"]
+    report = json.loads(hpcdl("time", "--model", "lenet", "--iterations", 6, *flags).stdout)
+    assert report["ranks"] == 2
+    assert report["samples_per_second"] == pytest.approx(4e3 / report["step_ms"])
+
+
+def test_hybrid_alexnet_sends_a_fifth_of_the_bytes_by_the_kernels_count():
+    counted = {}
+    for parallel in ("data", "hybrid"):
+        launch(["-m", "tests.bench.socket_bytes", parallel], 4)
+        ours, kernels = map(int, output().split()[-2:])
+        assert ours == pytest.approx(kernels, rel=0.02)
+        counted[parallel] = kernels
+    assert counted["hybrid"] <= counted["data"] / 5
+
+
+def test_the_score_is_the_trainers_on_any_number_of_ranks(trained, here):
+    wanted = pytest.approx(trained.result()["test"] | {"samples": 1000})
+    solver = ["--solver", "lenet_solver.yaml", "--json", "--weights"]
+    assert json.loads(hpcdl("test", *solver, trained.model, "--ranks", 3).stdout) == wanted
+    assert json.loads(here("test", *solver, snapshots.path_of(trained, 10))) == wanted
+
+
+def test_the_score_is_caffes(here, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1] / "goldens/solver/train_test_snapshot")
+    table = here(
+        "test", "--model", "net.prototxt", "--weights", "init.caffemodel", "--iterations", 3
+    )
+    found = {name: float(value) for name, value in map(str.split, table.splitlines())}
+    wanted = json.loads(Path("tests.json").read_text())["0"] | {"samples": 24}
+    assert found == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["time"], "--model or --solver"),
+        (["time", "--model", "lenet", "--parallel", "hybird"], "Did you mean 'hybrid'"),
+        (["time", "--model", "lenet", "--engine", "horvod"], "Did you mean 'horovod'"),
+        (["time", "--model", "lenet", "--weights", "absent"], "does not exist"),
+        (["time", "--model", "lenet", "--set", "type=Adam"], "Give --solver"),
+        (["test", "--model", "lenet"], "Give --weights"),
+    ],
+)
+def test_bad_usage(arguments, message, here):
+    with pytest.raises(InputError, match=message):
+        here(*arguments)
