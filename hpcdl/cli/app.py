@@ -33,6 +33,7 @@ COMMANDS: list[str] = [
     "classify",
     "setup",
     "spark",
+    "scale",
 ]
 
 # Caffe's tool spells its flags with one dash.

@@ -1,0 +1,1 @@
+"""Reading run directories: tables, plots, the dashboard and scaling studies."""
