@@ -22,6 +22,8 @@ COMMANDS: list[str] = [
     "cancel",
     "resume",
     "why",
+    "dashboard",
+    "report",
     "train",
     "test",
     "time",

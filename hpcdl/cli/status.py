@@ -1,5 +1,5 @@
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -14,14 +14,16 @@ def command(
     runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Default: all.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show the state of runs.
+    """Show the state of runs, how far they have got and the time left.
 
     \b
     Example:
       hpcdl status
       hpcdl status lenet --json
     """
+    from hpcdl.cli.tables import print_columns
     from hpcdl.jobs.status import statuses
+    from hpcdl.report.progress import facts, progress_of
     from hpcdl.runs import catalog
 
     found = statuses(catalog.find_all(runs) if runs else catalog.known_runs())
@@ -29,33 +31,30 @@ def command(
         warn(problem)
     is_one = len(runs or []) == len(found) == 1
     if as_json:
-        print(json.dumps(found[0].to_json() if is_one else [item.to_json() for item in found]))
+        print(json.dumps(_to_json(found[0]) if is_one else [_to_json(item) for item in found]))
     elif is_one:
-        _print_details(found[0])
+        print_columns(facts(found[0], progress_of(found[0])))
     elif found:
-        rows = [(s.name, s.state, s.job_id or "-", s.attempts, s.run.path) for s in found]
-        from hpcdl.cli.tables import print_columns
-
-        print_columns([("NAME", "STATE", "JOB", "ATTEMPTS", "RUN"), *rows])
+        header = ("NAME", "STATE", "JOB", "ATTEMPTS", "PROGRESS", "LEFT", "RUN")
+        print_columns([header, *map(_row, found)])
     else:
         note("There are no runs yet. `hpcdl submit` starts one.")
 
 
-def _print_details(status: "Status") -> None:
-    from hpcdl.cli.tables import print_columns
+def _to_json(status: "Status") -> dict[str, Any]:
+    from dataclasses import asdict
 
-    entry, lease = status.entry, status.lease
-    native = (
-        f" ({entry.reason or entry.native_state})" if entry and status.scheduler != "local" else ""
-    )
-    rows = [
-        ("name", status.name),
-        ("state", status.state + native),
-        ("job", f"{status.job_id} ({status.scheduler})" if status.job_id else "in the foreground"),
-        ("attempts", status.attempts),
-        ("run", status.run.path),
-    ]
-    if lease and lease.hosts:
-        more = f" and {len(lease.hosts) - 8} more" if len(lease.hosts) > 8 else ""
-        rows.append(("ranks", f"{lease.ranks} on {', '.join(lease.hosts[:8])}{more}"))
-    print_columns(rows)
+    from hpcdl.report.progress import progress_of
+
+    return {**status.to_json(), "progress": asdict(progress_of(status))}
+
+
+def _row(status: "Status") -> list[object]:
+    """No cell is empty or, but for names, holds a space: awk can count the columns."""
+    from hpcdl.report.progress import duration, progress_of
+
+    progress = progress_of(status)
+    steps = progress.steps_text().partition(" ")[0] or "-"
+    left = duration(progress.seconds_left).replace(" ", "") or "-"
+    job = status.job_id or "-"
+    return [status.name, status.state, job, status.attempts, steps, left, status.run.path]

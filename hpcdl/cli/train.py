@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -34,6 +35,7 @@ def command(
     time: o.Time = None,
     grace: o.Grace = None,
     stall_timeout: o.StallTimeout = None,
+    dashboard: Annotated[bool, Option("--dashboard", help="Serve a live page meanwhile.")] = False,
 ) -> None:
     """Train in the foreground. Exits 75 if it stopped early with a snapshot.
 
@@ -51,11 +53,13 @@ def command(
             raise InputError(
                 "a launcher has already started the ranks. Drop --ranks and --hostfile."
             )
+        if dashboard:
+            raise InputError("under a launcher, drop --dashboard and run `hpcdl dashboard`.")
         sys.exit(_train_as_rank(request, position))
-    _train(request, ranks, hostfile)
+    _train(request, ranks, hostfile, dashboard)
 
 
-def _train(request: "Request", ranks: int | None, hostfile: "Path | None") -> None:
+def _train(request: "Request", ranks: int | None, hostfile: "Path | None", dashboard: bool) -> None:
     from hpcdl.cli.ranks import exit_unless_completed
     from hpcdl.jobs import attempt, foreground, training
     from hpcdl.jobs.submit import require_idle
@@ -76,13 +80,17 @@ def _train(request: "Request", ranks: int | None, hostfile: "Path | None") -> No
     run = earlier or foreground.run_dir_for(request)
     require_idle(run)
     note(f"Run directory: {run.path}")
-    exit_unless_completed(attempt.run_in_foreground(run, job, spec, "plain"), run, is_builtin=True)
+    with ExitStack() as stack:
+        if dashboard:
+            from hpcdl.report.dashboard import beside
+
+            stack.enter_context(beside(run))
+        end = attempt.run_in_foreground(run, job, spec, "plain")
+    exit_unless_completed(end, run, is_builtin=True)
 
 
 def _train_as_rank(request: "Request", position: "Position") -> int:
     """Under torchrun, mpirun, horovodrun or srun, or as the command of one of our own jobs."""
-    from contextlib import ExitStack
-
     from hpcdl.jobs import foreign
     from hpcdl.runs import rank
     from hpcdl.train.main import train_as_rank

@@ -1,1 +1,1 @@
-"""Reading run directories: tables, plots, the dashboard and scaling studies."""
+"""Reads run directories: progress, curves, the dashboard, reports and scaling studies."""
