@@ -56,7 +56,7 @@ def command(
     request = request_from(flags | {"parallel": "async" if server else "data"})
     if job:
         sys.exit(attempt.run_as_job(request, write_hosts))
-    request = checks.with_absolute_paths(request)
+    request = checks.with_absolute_paths(checks.without_secrets(request))
     checks.check_command(request, Path.cwd())
     spec = foreground.spec_here(request, hostfile=hostfile, check_shape=nodes is not None)
     spec.hostfile = write_hosts

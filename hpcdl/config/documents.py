@@ -83,6 +83,7 @@ def read_yaml(path: Path, what: str) -> Document:
 
 def parse_yaml(text: str, source: str, places: dict[str, str] | None = None) -> Any:
     """Plain values from YAML text; `places` is filled with each key's `source:line`."""
+    text = text.replace("\u00a0", " ")  # pasted from a web page
     # YAML forbids tabs here, but editors insert them.
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     try:

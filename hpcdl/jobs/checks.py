@@ -10,12 +10,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdl.errors import InputError, warn
+from hpcdl.config.urls import refuse_credentials
+from hpcdl.errors import InputError, note, warn
 from hpcdl.jobs.request import Request, check_word
 from hpcdl.jobs.resources import Resources
 from hpcdl.schedulers.slurm import expand_node_list
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
+_SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(API|ACCESS)_KEY")
 
 
 def with_absolute_paths(request: Request) -> Request:
@@ -38,6 +40,18 @@ def with_absolute_paths(request: Request) -> Request:
     if request.before and b"\r\n" in Path(str(changes["before"])).read_bytes()[:4096]:
         raise InputError(f"--before {request.before} has Windows line ends. Run dos2unix on it.")
     return replace(request, exclude=_host_names(request.exclude), **changes)
+
+
+def without_secrets(request: Request) -> Request:
+    """The script and run.json are kept for ever, so a secret travels in the environment instead."""
+    for word in [*request.command, *request.overrides, request.container or ""]:
+        if "://" in word:
+            refuse_credentials(word)
+    secrets = {name: value for name, value in request.env.items() if _SECRET_NAME.search(name)}
+    if secrets:
+        note(f"{', '.join(secrets)} goes to the job unsaved. To resume the run, export it first.")
+        os.environ.update(secrets)
+    return replace(request, env={k: v for k, v in request.env.items() if k not in secrets})
 
 
 def _host_names(lists: list[str]) -> list[str]:

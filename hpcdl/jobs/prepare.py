@@ -44,7 +44,7 @@ class Prepared:
 
 def prepare(request: Request) -> Prepared:
     site = choose_site(request.site, request.scheduler)
-    request = checks.with_absolute_paths(_with_default_work(request))
+    request = checks.with_absolute_paths(checks.without_secrets(_with_default_work(request)))
     request.after = [str(run.path) for word in request.after for run in find_runs(word)]
     stage = plan_stage(request.stage, request.command) if request.stage else None
     cwd = stage.cwd if stage else Path.cwd()

@@ -137,7 +137,8 @@ def main(ticket_file: str, identity: str) -> None:
     index = int(os.environ.get(identity, identity))
     agent = Agent(connect(ticket["addresses"], ticket["port"]), guard)
     hardware = f"{machine_id()} {sorted(allowed_cpus())}"
-    agent.channel.send("hello", token=ticket["token"], index=index, hardware=hardware)
+    host = os.uname().nodename
+    agent.channel.send("hello", token=ticket["token"], index=index, hardware=hardware, host=host)
     try:
         agent.serve(signals)
     finally:

@@ -34,6 +34,7 @@ class Agents:
         self.count = spec.size if self._one_a_rank else len(spec.nodes)
         self._token = os.urandom(16).hex()
         self._ticket = run.path / f".ticket-{os.urandom(4).hex()}"
+        self._found_on: dict[int, str] = {}
         self._strangers: list[Channel] = []
         self._listener = socket.socket()
         self._port = 0
@@ -124,6 +125,7 @@ class Agents:
             channel.socket.close()
             return
         self.channels[index], self.hardware[index] = channel, hello["hardware"]
+        self._found_on[index] = hello["host"].partition(".")[0]
         if len(self.hardware) == self.count:
             self._stop_listening()
             if self._one_a_rank and channel.peer_address == network.LOOPBACK:
@@ -131,6 +133,17 @@ class Agents:
 
                 confine_listeners(self.launchers[0].pid)
         yield from ((index, message) for message in messages or [])
+
+    def check_placement(self) -> None:
+        """A launcher that put two nodes' ranks on one of them would only make the job slow."""
+        meant = {index: self.node_of(index).host.name.partition(".")[0] for index in self._found_on}
+        for index, found in self._found_on.items():
+            is_alias = network.is_this_host(self.node_of(index).host.name)
+            if found != meant[index] and found in meant.values() and not is_alias:
+                raise HpcdlError(
+                    f"the launcher started {meant[index]}'s ranks on {found}. "
+                    "Try --engine torch, or set mpirun_arguments in the site profile."
+                )
 
     def is_reachable(self, address: str) -> bool:
         return host_answers(address, self._port)

@@ -60,7 +60,9 @@ class Application:
                 raise InputError(f"--conf cannot be {setting!r}. Write spark.KEY=VALUE.")
         for flag, lists in (("--files", self.files), ("--archives", self.archives)):
             for entry in (entry for text in lists for entry in text.split(",")):
-                path = entry.partition("#")[0]
+                path, _, alias = entry.partition("#")
+                if alias and flag == "--files" and self.master != "yarn":
+                    raise InputError(f"--files {entry}: only YARN renames files. Drop #{alias}.")
                 if ":/" not in path and not glob.glob(path):
                     raise InputError(f"{flag}: there is no {path!r}. Check the path.")
 

@@ -70,8 +70,9 @@ def _mpirun(spec: LaunchSpec, hostfile: Path | None) -> tuple[list[str], str]:
     # The agents pin. Left alone, Open MPI would bind each of two ranks to a single core.
     command += ["--bind-to", "none", "--oversubscribe"]
     command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    settings = {"ras": "^slurm,gridengine,lsf,tm"}  # our hostfile has the ranks a host, not slots
+    settings = {}
     if hostfile is None:
+        settings = {"ras": "^slurm,gridengine,lsf,tm"}  # stay here, whatever the allocation
         settings |= {
             "plm": "isolated",
             "oob_tcp_if_include": "lo",
@@ -79,7 +80,7 @@ def _mpirun(spec: LaunchSpec, hostfile: Path | None) -> tuple[list[str], str]:
             "pml": "ob1",
         }
     else:
-        command += ["--hostfile", str(hostfile), "--map-by", "slot"]
+        command += ["--hostfile", str(hostfile), "--map-by", "seq"]  # a line a rank, in order
         if spec.site.launcher == "scheduler" and spec.scheduler.mpirun_remote_shell:
             settings["plm_rsh_agent"] = spec.scheduler.mpirun_remote_shell
             settings["plm_rsh_no_tree_spawn"] = "1"

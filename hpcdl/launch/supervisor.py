@@ -1,5 +1,6 @@
 """Watching one attempt's ranks, and deciding when and why it is over."""
 
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -84,6 +85,8 @@ class Supervisor:
 
     def _on_hello(self, index: int, message: Message) -> None:
         if len(self._agents.channels) == self._agents.count:
+            self._decide_at = None  # the last came just in time
+            self._agents.check_placement()
             self._startup.prepare_nodes()
 
     def _on_ready(self, index: int, message: Message) -> None:
@@ -184,6 +187,8 @@ class Supervisor:
             return AttemptEnd(state="failed", cause="stall", rank=rank, host=host, detail=detail)
         if self._lost and self._stopping.cause:  # the scheduler's signal ended the launcher too
             return self._stopping.end([])
+        if len(agents.hardware) < agents.count:
+            return self._failed_start()
         if self._lost:
             index = next(iter(self._lost))
             node = agents.node_of(index)
@@ -192,11 +197,18 @@ class Supervisor:
             end = AttemptEnd(state="failed", cause="rank_failed", rank=rank, detail=detail)
             end.host, end.signal = node.host.name, signal_name(signal.SIGKILL)
             return end
-        if self._failures:
-            return blame_failure(self._failures)
+        return blame_failure(self._failures)
+
+    def _failed_start(self) -> AttemptEnd:
+        agents, spec = self._agents, self._spec
         absent = (index for index in range(agents.count) if index not in agents.hardware)
         hosts = list(dict.fromkeys(agents.node_of(index).host.name for index in absent))
         said = [line for line in self._launcher_lines if line.strip("- \t")]
-        detail = f"no rank could be started on {', '.join(hosts)}. {last_error(said)}".strip()
+        # A launcher that fails on one node gives up on the rest, but names that one first.
+        named = [
+            (host, line) for line in said for host in hosts if host in re.split(r"[^\w.-]", line)
+        ]
+        host, reason = named[0] if named else (hosts[0], last_error(said))
+        detail = f"no rank could be started on {host if named else ', '.join(hosts)}. {reason}"
         cause: Cause = "unreachable_peer" if len(spec.nodes) > 1 else "launch"
-        return AttemptEnd(state="failed", cause=cause, host=next(iter(hosts), None), detail=detail)
+        return AttemptEnd(state="failed", cause=cause, host=host, detail=detail.strip())

@@ -87,7 +87,7 @@ class Slurm(Scheduler):
         command += ["--nodelist=" + ",".join(host.name for host in hosts)]
         # srun does not inherit --cpus-per-task, and the supervisor decides when ranks stop.
         command += [f"--cpus-per-task={min(host.slots or 1 for host in hosts)}"]
-        command += ["--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0"]
+        command += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
         return [RemoteStart([*command, "--mpi=none"], "SLURM_PROCID")]
 
     def discover(self) -> dict[str, Any]:

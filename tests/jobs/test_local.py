@@ -1,0 +1,218 @@
+"""Jobs on the local executor, which runs the same script as a cluster."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+
+import hpcdl as api
+from hpcdl.errors import InputError
+from hpcdl.jobs import stage
+from tests.jobs.helpers import COUNTER, ECHO, echoed, ends, log, tiny_solver, wait_for_log
+from tests.jobs.test_script import SHELL_TEXT
+from tests.support import hpcdl, hpcdl_json, require
+
+SUBMIT = ["submit", "--run-dir", "run"]
+
+
+def test_with_no_scheduler_submit_says_so_and_runs_here(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("path")
+    for name in ("bash", "mkdir", "getconf", "echo"):
+        (folder / name).symlink_to(shutil.which(name))
+    monkeypatch.delenv("HPCDL_SITE")
+    done = hpcdl(*SUBMIT, "--wait", "--", "echo", "hello", env={"PATH": str(folder)})
+    assert "no scheduler" in done.stderr
+    assert hpcdl("logs", "run", "--rank", 0).stdout == "hello\n"
+    assert "ranks 0 to 0" in hpcdl("logs", "run", "--rank", 1, status=2).stderr
+
+
+def test_mistakes_give_one_message_and_queue_nothing():
+    Path("typo.yaml").write_text("net: lenet\nbase_rl: 0.01\n")
+    Path("nodata.yaml").write_text("net: lenet\ndata: mnist\nbase_lr: 0.01\nmax_iter: 1\n")
+    for flags, message in [
+        (["--solver", "typo.yaml"], "typo.yaml:2: unknown key 'base_rl'. Did you mean 'base_lr'?"),
+        (["--solver", "missing.yaml"], "missing.yaml"),
+        (["--solver", "nodata.yaml"], "hpcdl data get mnist"),
+        (["--nodes", 64, "--cpu", "--", "true"], "needs a scheduler"),
+        (["--gpus", 400, "--", "true"], "cannot be met"),
+    ]:
+        done = hpcdl(*SUBMIT, *flags, status=2)
+        assert message in done.stderr
+        assert len(done.stderr.splitlines()) == 1
+    assert not Path("run").exists()
+
+
+@settings(max_examples=8)
+@given(SHELL_TEXT, SHELL_TEXT, SHELL_TEXT.filter(bool))
+def test_any_text_reaches_the_ranks_unchanged(argument, value, name):
+    request = api.Request(command=[*ECHO, argument], env={"A": value}, name=name)
+    status = api.wait(api.submit(request))
+    assert status.state == "completed"
+    [rank] = echoed(status.run.path)
+    assert rank["arguments"] == [argument]
+    assert (rank["environment"]["A"], rank["environment"]["HPCDL_JOB_NAME"]) == (value, name)
+
+
+def test_credentials_reach_the_ranks_but_no_file():
+    check = ["sh", "-c", '[ "${#AWS_SECRET_ACCESS_KEY}" = 7 ]']
+    hpcdl(*SUBMIT, "--env", "AWS_SECRET_ACCESS_KEY=hunter2", "--wait", "--", *check)
+    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in path.read_bytes() for path in files)
+    refused = hpcdl("submit", "--", "true", "s3://me:hunter2@bucket/data", status=2)
+    assert "hunter2" not in refused.stderr
+
+
+def test_runs_are_found_by_directory_name_and_id_from_anywhere(monkeypatch):
+    first, second = (hpcdl_json("submit", "--name", "my run", "--wait", "--", "true") for _ in "ab")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert hpcdl_json("status", first["job_id"])["run"] == first["run"]
+    assert api.status(Path(second["run"]).name).job_id == second["job_id"]
+    ambiguous = hpcdl("status", "my run", status=2).stderr
+    assert first["run"] in ambiguous
+    assert second["run"] in ambiguous
+    assert "Did you mean 'my run'" in hpcdl("why", "my ruin", status=2).stderr
+
+
+def test_staged_code_is_what_runs_and_what_is_resumed():
+    Path("pkg").mkdir()
+    Path("data").mkdir()
+    Path("data/big").write_text("data")
+    Path("pkg/word.py").write_text("WORD = 'frozen'")
+    Path("pkg/notes.tmp").touch()
+    Path("pkg/.gitignore").write_bytes(b"\xef\xbb\xbf*.tmp\r\n")
+    Path(".gitignore").write_text("data/\n")
+    script = "import os, sys, pkg.word as w\nprint(w.WORD, open(sys.argv[1]).read())\n"
+    Path("train.py").write_text(script + "sys.exit(os.environ['HPCDL_ATTEMPT'] == '1')")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+        subprocess.run([*git, *words], check=True)
+    commit = subprocess.run([*git, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
+
+    hpcdl(*SUBMIT, "--stage", ".", "--wait", "--", sys.executable, "train.py", "data/big", status=1)
+    Path("pkg/word.py").write_text("WORD = 'edited'")
+    hpcdl("resume", "run", "--wait")
+    assert hpcdl("logs", "run", "--rank", 0).stdout == "frozen data\n" * 2
+    assert not Path("run/stage/pkg/notes.tmp").exists()
+    assert json.loads(Path("run/run.json").read_text())["git"]["commit"] == commit.strip()
+    assert "nothing to resume" in hpcdl("resume", "run", status=2).stderr
+
+
+def test_staging_too_much_is_refused_by_name():
+    with open("weights.bin", "wb") as file:
+        file.truncate(stage.MAX_STAGE_BYTES + 1)
+    with pytest.raises(InputError, match=r"weights\.bin.*\.gitignore"):
+        stage.plan_stage(["."], ["true"])
+
+
+def test_modules_a_venv_an_archive_and_a_before_script():
+    require(Path("/etc/profile.d/modules.sh").exists(), "environment-modules is not installed")
+    Path("modules").mkdir()
+    Path("modules/tool").write_text("#%Module\nsetenv FROM_MODULE yes\n")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    with tarfile.open("env.tgz", "w:gz") as archive:
+        text = b'#!/bin/sh\necho "$FROM_MODULE $(cat before) $(command -v python) $0"\n'
+        member = tarfile.TarInfo("bin/packed")
+        member.size, member.mode = len(text), 0o755
+        archive.addfile(member, io.BytesIO(text))
+    Path("before.sh").write_text("echo once >>before")
+    flags = ["--module", "tool", "--venv", "env", "--archive", "env.tgz", "--before", "before.sh"]
+    modules = {"MODULEPATH": str(Path("modules").resolve())}
+    hpcdl(*SUBMIT, *flags, "--ranks-per-node", 2, "--wait", "--", "packed", env=modules)
+    *words, unpacked = hpcdl("logs", "run", "--rank", 1).stdout.split()
+    assert words == ["yes", "once", str(Path("env/bin/python").absolute())]
+    assert not Path(unpacked).exists()
+
+
+def test_conda_is_activated_and_a_failure_to_is_named():
+    """conda itself is stood in for: only its `activate` function is used."""
+    hook = Path("conda/etc/profile.d/conda.sh")
+    hook.parent.mkdir(parents=True)
+    hook.write_text('conda() { [ "$1 $2" = "activate good" ] && export ACTIVE=$2; }')
+    conda = {"CONDA_EXE": str(Path("conda/bin/conda").absolute())}
+    hpcdl(*SUBMIT, "--conda", "good", "--wait", "--", *ECHO, env=conda)
+    assert echoed()[0]["environment"]["ACTIVE"] == "good"
+    done = hpcdl("submit", "--conda", "bad", "--wait", "--", "true", env=conda, status=1)
+    assert "conda activate bad" in done.stderr
+
+
+def test_a_container_wraps_each_rank(monkeypatch):
+    """Debian has no Apptainer, so this checks the command line that it is given."""
+    Path("image.sif").touch()
+    Path("apptainer").write_text('#!/bin/sh\necho "$RANK $*"')
+    Path("apptainer").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    hpcdl(*SUBMIT, "--container", "image.sif", "--wait", "--", "inside", "x")
+    assert f"0 exec --no-eval --bind {Path.cwd()} " in log()
+    assert log().count(f"{Path('image.sif').absolute()} inside x") == 1
+
+
+def test_max_attempts_and_a_walltime_without_requeue():
+    hpcdl(
+        *SUBMIT, "--requeue", "--max-attempts", 3, "--wait", "--", "sh", "-c", "exit 75", status=1
+    )
+    assert [end["continued"] for end in ends()] == [True, True, False]
+    assert "--max-attempts" in hpcdl("why", "run").stdout
+
+    hpcdl("submit", "--run-dir", "late", "--time", "4s", "--wait", "--", "sleep", 100, status=1)
+    assert hpcdl_json("status", "late")["state"] == "timeout"
+    assert hpcdl_json("why", "late")["cause"] == "walltime"
+
+
+def test_an_attempt_without_progress_ends_it_and_resume_keeps_the_global_batch():
+    flags = ["--solver", tiny_solver(30), "--ranks-per-node", 2, "--engine", "torch"]
+    hpcdl(*SUBMIT, *flags, "--time", "2s", "--wait", status=1)
+    assert hpcdl_json("status", "run") | {"state": "timeout", "attempts": 1} == hpcdl_json(
+        "status", "run"
+    )
+    Path("tiny.yaml").write_text("edited since")
+    hpcdl("resume", "run", "--ranks-per-node", 1, "--time", "5m", "--wait")
+    assert json.loads(Path("run/run.json").read_text())["training"]["global_batch"] == 32
+    assert json.loads(Path("run/result.json").read_text())["iterations"] == 30
+
+
+def test_a_solver_sweep_sets_each_value():
+    sweep = ["--sweep", "base_lr=1e-5,1e-6"]
+    reply = hpcdl_json(*SUBMIT, "--solver", tiny_solver(2), *sweep, "--wait")
+    records = [json.loads(Path(run, "run.json").read_text()) for run in reply["runs"]]
+    assert [record["training"]["solver"]["base_lr"] for record in records] == [1e-5, 1e-6]
+
+
+def test_two_jobs_never_write_one_run_directory():
+    hpcdl(*SUBMIT, "--", *COUNTER, 3000)
+    wait_for_log("counting")
+    record = Path("run/run.json").read_text()
+    assert "in use" in hpcdl(*SUBMIT, "--", "true", status=2).stderr
+    assert "in use" in hpcdl("run", "--run-dir", "run", "--", "true", status=2).stderr
+    assert "in use" in hpcdl("resume", "run", status=2).stderr
+    assert subprocess.run(["bash", "run/job.sh"]).returncode != 0
+    assert Path("run/run.json").read_text() == record
+    assert api.cancel("run").state == "cancelled"
+    hpcdl(*SUBMIT, "--wait", "--", "true")
+    assert [end["state"] for end in ends()] == ["cancelled", "completed"]
+
+
+def test_a_submitit_checkpointable_is_continued():
+    import time
+
+    import submitit
+
+    class Counter(submitit.helpers.Checkpointable):
+        starts = 0
+
+        def __call__(self):
+            self.starts += 1
+            if self.starts == 1:
+                time.sleep(100)
+            return self.starts
+
+    executor = submitit.AutoExecutor(folder="logs", cluster="hpcdl", hpcdl_scheduler="local")
+    executor.update_parameters(hpcdl_time="60s", hpcdl_grace=50)
+    assert executor.submit(Counter()).result() == 2

@@ -1,0 +1,100 @@
+"""Walltimes, preemption and crashed nodes, on real Slurm and Grid Engine."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.clusters.fixtures import DAEMONS, started
+from tests.jobs.helpers import COUNTER, ends, log, tiny_solver, wait_for_log
+from tests.support import eventually, hpcdl, hpcdl_json
+
+SUBMIT = ["submit", "--run-dir", "run"]
+SCHEDULERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in DAEMONS]
+
+
+def test_a_training_of_three_walltimes_equals_an_unbroken_one(cluster):
+    # 400 steps of 16,000 x 4 bytes each way cannot cross this link in two walltimes.
+    solver, link = tiny_solver(400), "dev eth0 root tbf rate 2700kbit burst 16kb latency 2s"
+    cluster.on("node02", "tc", "qdisc", "add", *link.split())
+    try:
+        flags = ["--nodes", 2, "--engine", "torch", "--solver", solver, "--time", "35s"]
+        hpcdl(*SUBMIT, *flags, "--grace", 8, "--wait")
+    finally:
+        cluster.on("node02", "tc", "qdisc", "del", "dev", "eth0", "root")
+    assert len(ends()) >= 3
+    assert {end["cause"] for end in ends()[:-1]} == {"walltime"}
+    hpcdl("train", "--solver", solver, "--ranks", 2, "--engine", "torch", "--run-dir", "whole")
+    assert (
+        Path("run/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    )
+
+
+def test_preemption_takes_the_same_path_and_a_follower_goes_on_waiting(cluster):
+    job_id = hpcdl_json(*SUBMIT, "--nodes", 2, "--requeue", "--", *COUNTER, 100)["job_id"]
+    wait_for_log("counting from 0", times=2)
+    if cluster.scheduler == "slurm":
+        cluster.run("scancel", "--batch", "--signal=USR1", job_id)
+    else:  # what -notify sends before a kill
+        lease = json.loads(Path("run/leases/1.json").read_text())
+        cluster.on(lease["host"], "kill", "-USR2", lease["pid"])
+    hpcdl("submit", "--run-dir", "next", "--after", "run", "--wait", "--", "true")
+    assert [(end["cause"], end["continued"]) for end in ends()] == [
+        ("signal", True),
+        ("completed", False),
+    ]
+    assert log().count("counting from 0") == log().count("counted") == 2
+    assert hpcdl_json("status", "run")["job_id"] == job_id
+
+
+def test_a_job_deleted_by_hand_does_not_come_back(cluster):
+    hpcdl(*SUBMIT, "--requeue", "--", *COUNTER, 3000)
+    wait_for_log("counting")
+    cluster.clear()
+    eventually(lambda: not cluster.queued())
+    assert hpcdl_json("status", "run")["state"] == "cancelled"
+    assert hpcdl_json("status", "run")["attempts"] == 1
+
+
+@pytest.mark.sge
+def test_a_suspension_does_not_end_the_job(sge):
+    job_id = hpcdl_json(*SUBMIT, "--stall-timeout", 5, "--", *COUNTER, 100)["job_id"]
+    wait_for_log("counting")
+    sge.run("qmod", "-sj", job_id)  # USR1, and STOP five seconds later
+    host = json.loads(Path("run/leases/1.json").read_text())["host"]
+    eventually(lambda: sge.on(host, "ps", "-C", "python,python3", "-o", "state=").count("T") == 3)
+    sge.run("qmod", "-usj", job_id)
+    hpcdl("wait", "run")
+    assert len(ends()) == 1
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_crashed_nodes_lead_to_a_finished_run(scheduler, monkeypatch):
+    """First the second node goes, then in the retry the first, where the supervisor is."""
+    work = 'echo "up $HPCDL_ATTEMPT"; [ "$HPCDL_ATTEMPT" = 3 ] || exec sleep 300'
+    with started(scheduler, NODES=4) as cluster:
+        cluster.use(monkeypatch)
+        flags = ["--nodes", 2, "--cpu", "--engine", "torch", "--retries", 2]
+        hpcdl(*SUBMIT, *flags, "--", "sh", "-c", work)
+        hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "true")
+        crashed = []
+        for attempt, position in ((1, 1), (2, 0)):
+            wait_for_log(f"up {attempt}", times=2)
+            crashed.append(Path("run/x2.hosts").read_text().split()[position])
+            cluster.crash(crashed[-1])
+        hpcdl("wait", "run", "next", "--timeout", 200)
+    assert [end["host"] for end in ends()[:2]] == crashed
+    assert ends()[0]["cause"] == "node_failure"
+    assert not set(crashed) & set(Path("run/x2.hosts").read_text().split())
+
+
+@pytest.mark.sge
+def test_waiting_rescues_a_job_whose_only_node_crashed(monkeypatch):
+    with started("sge") as cluster:
+        cluster.use(monkeypatch)
+        work = 'echo up; [ "$HPCDL_ATTEMPT" = 2 ] || exec sleep 300'
+        hpcdl(*SUBMIT, "--retries", 1, "--", "sh", "-c", work)
+        wait_for_log("] up")
+        cluster.crash(Path("run/x1.hosts").read_text().strip())
+        hpcdl("wait", "run", "--timeout", 200)
+    assert [end["cause"] for end in ends()] == ["node_failure", "completed"]

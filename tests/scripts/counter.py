@@ -1,0 +1,18 @@
+"""Counts to argv[1], ten a second, over as many attempts as that takes."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from hpcdl import walltime
+
+saved = Path(os.environ["HPCDL_RUN_DIR"], f"count{os.environ['RANK']}")
+first = int(saved.read_text()) if saved.exists() else 0
+print(f"counting from {first}")
+for count in range(first, int(sys.argv[1])):
+    if walltime.should_stop():
+        saved.write_text(str(count))
+        walltime.requeue()
+    time.sleep(0.1)
+print("counted")
