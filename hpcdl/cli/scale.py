@@ -228,7 +228,7 @@ def _report(folder: Path, study: "Study", min_efficiency: float, quiet: bool) ->
             f"{best.parallel}, the fastest at an efficiency of {min_efficiency:.0%} or more."
         )
     elif study.predict:
-        note("There is no prediction without the smallest job's and the link's measurements.")
+        note("The prediction needs the smallest job's result, and the link's or --bandwidth.")
     table = scaling_table.build_table(rows, rows[0] if baseline else None, study.unit)
     if not quiet:
         print("\n".join([scaling_table.format_table(table), *lines]))

@@ -45,7 +45,7 @@ class Anatomy:
 
     def __init__(self, timing: Timing) -> None:
         device = "cpu" if timing.net.factory else "meta"
-        self._net = net = build_net(timing.net, timing.shapes, device=device)
+        self._net = net = build_net(timing.net, timing.shapes, device=device).eval()
         self._weights = learnable(net)
         self.name = net.name
         self.weight_bytes = sum(weight.tensor.nbytes for weight in self._weights)

@@ -101,7 +101,7 @@ def scripts(study: Study, request: Request) -> Iterator[str]:
 
 def submit_study(study: Study, request: Request) -> Path:
     """Queue all of its jobs, or none."""
-    request, queued = replace(request, time=request.time or JOB_TIME), []
+    queued = []
     with _new_folder(study, request) as folder:
         try:
             for point in _largest_first(study):  # the likeliest to be refused
@@ -176,6 +176,7 @@ def _job(study: Study, point: Point, folder: Path, request: Request) -> Request:
         request,
         command=[sys.executable, "-m", "hpcdl", *work, "--json"],
         nodes=point.count if study.unit == "node" else 1,
+        time=request.time or (JOB_TIME if study.unit == "node" else None),
         name=f"{request.name}-{point.name}",
         run_dir=str(run_of(folder, point).path),
     )

@@ -1,0 +1,87 @@
+"""AlexNet across a slow link: hybrid against data parallelism, measured against predicted.
+
+Starts a two-node Slurm cluster on this machine (needs root and two idle cores), limits each
+node's link with tc, and runs `hpcdl scale` on it. Exits 1 if a prediction is more than 20% off,
+or hybrid is not the faster.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+CLUSTER_SCRIPTS = Path(__file__).resolve().parent.parent / "tests" / "clusters"
+TOLERANCE = 0.2
+
+
+@contextmanager
+def slurm_cluster(folder: Path) -> Iterator[Path]:
+    """Yields the folder of its commands."""
+    subprocess.run([CLUSTER_SCRIPTS / "slurm-up.sh", folder], check=True, stdout=sys.stderr)
+    try:
+        yield folder / "bin"
+    finally:
+        subprocess.run([CLUSTER_SCRIPTS / "slurm-down.sh", folder], check=True, stdout=sys.stderr)
+
+
+def limit_links(commands: Path, mbit: int) -> None:
+    # The burst is small beside a message, but holds the kernel's 64 kB segments.
+    bucket = ["tbf", "rate", f"{mbit}mbit", "burst", "128kb", "latency", "10ms"]
+    for host in ("node01", "node02"):
+        tc = ["tc", "qdisc", "replace", "dev", "eth0", "root", *bucket]
+        subprocess.run([commands / "on", host, *tc], check=True)
+
+
+def study(commands: Path, folder: Path, engine: str) -> dict[str, Any]:
+    flags = "--model alexnet --batch-size 16 --iterations 3 --nodes 1,2 --parallel data,hybrid"
+    flags += f" --predict 2 --cores 1 --exclusive --scheduler slurm --engine {engine} --wait --json"
+    path = f"{commands}:{os.environ['PATH']}"
+    done = subprocess.run(
+        [sys.executable, "-m", "hpcdl", "scale", *flags.split()],
+        cwd=folder,
+        env={**os.environ, "PATH": path, "XDG_STATE_HOME": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)
+
+
+def compare(mbit: int, reply: dict[str, Any]) -> bool:
+    step_ms = {(r["source"], r["parallel"], r["nodes"]): r["step_ms"] for r in reply["rows"]}
+    print(f"Limited to {mbit} Mbit/s. {reply['assumptions'][0]}")
+    print(f"  one node {step_ms['measured', 'data', 1]:6.0f} ms")
+    errors = []
+    for parallel in ("data", "hybrid"):
+        measured, predicted = (step_ms[source, parallel, 2] for source in ("measured", "predicted"))
+        errors.append(predicted / measured - 1)
+        print(f"  {parallel:8} {measured:6.0f} ms, predicted {predicted:6.0f} ({errors[-1]:+.0%})")
+    gain = step_ms["measured", "data", 2] / step_ms["measured", "hybrid", 2]
+    print(f"  hybrid is {gain:.1f} times as fast as data parallelism", flush=True)
+    return gain > 1 and max(map(abs, errors)) <= TOLERANCE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mbit", type=int, nargs="+", default=[500, 1000], help="link speeds")
+    parser.add_argument("--engine", default="torch", choices=["torch", "horovod"])
+    options, passed = parser.parse_args(), True
+    with (
+        tempfile.TemporaryDirectory(prefix="slow-link-") as folder,
+        slurm_cluster(Path(folder, "slurm")) as commands,
+    ):
+        for mbit in options.mbit:
+            limit_links(commands, mbit)
+            passed &= compare(mbit, study(commands, Path(folder), options.engine))
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
