@@ -52,13 +52,14 @@ def open_nets(
     return net, [open_tester(test, plan.solver.random_seed, device, net) for test in plan.tests]
 
 
-def schedule_for(plan: TrainingPlan, feeds: Feeds) -> Schedule:
+def schedule_for(plan: TrainingPlan, feeds: Feeds, workers: int) -> Schedule:
     solver, max_iter = plan.solver, plan.solver.max_iter
     if solver.epochs:
         samples = solver.epochs * len(feeds)
         max_iter = math.ceil(samples / (feeds.batch_size * solver.iter_size))
     growth = feeds.batch_size / plan.train.batch_size
-    return Schedule(solver=solver, max_iter=max_iter, batch_growth=growth)
+    sharing = workers if plan.parallel == "async" else 1
+    return Schedule(solver=solver, max_iter=max_iter, batch_growth=growth, async_workers=sharing)
 
 
 def workers_of(engine: Engine, parallel: str) -> int:

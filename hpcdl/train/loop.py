@@ -58,7 +58,7 @@ class _Training:
         start = restoring.restore(snapshot, plan, nets) if self._first else restoring.Start()
         self._done, origin = engine.share([start.iteration, start.origin])
         restoring.broadcast_tensors(engine, list(restoring.all_weights(nets).values()))
-        schedule = assembly.schedule_for(plan, feeds)
+        schedule = assembly.schedule_for(plan, feeds, workers)
         self._max_iter = schedule.max_iter
         self._task = Task(
             net=net,

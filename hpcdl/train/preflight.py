@@ -36,7 +36,7 @@ def check(plan: TrainingPlan, ranks: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that copying to the meta device does nothing
         start = restore(snapshot, plan, [net, *(tester.net for tester in testers)])
-    schedule = assembly.schedule_for(plan, feeds)
+    schedule = assembly.schedule_for(plan, feeds, ranks)
     if start.iteration > schedule.max_iter:
         raise InputError(
             f"{start.origin} is at iteration {start.iteration}, past max_iter "

@@ -67,6 +67,8 @@ class Reporter:
                 f"The learning rate is scaled by {schedule.scale:.3g}, after a warm-up of "
                 f"{schedule.warmup_iter} iterations."
             )
+        if schedule.async_workers > 1:
+            self.say(f"Each update is made at 1/{schedule.async_workers} of the learning rate.")
         if origin:
             self.say(f"Resuming at iteration {done} from {origin}.")
 

@@ -14,6 +14,9 @@ class Schedule:
     solver: Solver
     max_iter: int
     batch_growth: float = 1.0  # the batch in use, over the one that the solver was written for
+    # These share the rate, so that a sample weighs what it does in a synchronous step. At the
+    # whole rate, stale gradients and momentum make even LeNet diverge on three workers.
+    async_workers: int = 1
 
     @property
     def scale(self) -> float:
@@ -27,6 +30,9 @@ class Schedule:
 
     def rate(self, iteration: int) -> float:
         """For the update that follows `iteration` completed ones."""
+        return self._undivided_rate(iteration) / self.async_workers
+
+    def _undivided_rate(self, iteration: int) -> float:
         solver = self.solver
         full = solver.base_lr * self.scale
         if iteration < self.warmup_iter:

@@ -34,7 +34,8 @@ class Zeros:
 
 if __name__ == "__main__":
     with joined() as engine:
-        net = build_net(model_source("alexnet", "TRAIN"), {"data": (32, 3, 227, 227)})
+        shapes = {"data": (32, 3, 227, 227), "label": (32,)}
+        net = build_net(model_source("alexnet", "TRAIN"), shapes)
         task = Task(
             net=net,
             solver=Solver(),

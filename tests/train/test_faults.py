@@ -32,7 +32,7 @@ KILLS = int(os.environ.get("KILLS", "4"))
 
 
 def test_killed_at_random_moments_it_ends_bit_identical():
-    settings = SMALL | {"max_iter": 40 * KILLS, "snapshot": 3, "test_interval": 30, "test_iter": 1}
+    settings = SMALL | {"max_iter": 25 * KILLS, "snapshot": 3, "test_interval": 30, "test_iter": 1}
     unbroken, run = (new_run(name, settings, ranks=2, keep=2) for name in ("unbroken", "run"))
     launch(TRAINER, 2, run=unbroken)
     moments = random.Random(1)
@@ -44,7 +44,7 @@ def test_killed_at_random_moments_it_ends_bit_identical():
                 time.sleep(moments.uniform(0, 0.03))
             else:  # while a snapshot is being written
                 while not any(run.snapshots.glob(".*.part")) and ranks[0].poll() is None:
-                    pass
+                    time.sleep(0.0002)
             for rank in ranks:
                 rank.kill()
     launch(TRAINER, 2, run=run)

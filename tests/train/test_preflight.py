@@ -66,8 +66,8 @@ def test_weights_and_caffe_state_must_fit(done):
         check(snapshot=ADAM / "snap_iter_10.solverstate")
 
 
-def test_data_too_small_for_the_net():
-    with pytest.raises(InputError, match=r"crop|small"):
+def test_data_that_does_not_suit_the_net():
+    with pytest.raises(InputError, match="has 1 channel"):
         check({"net": "alexnet"})
 
 
