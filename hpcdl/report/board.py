@@ -17,7 +17,8 @@ from hpcdl.runs.following import change_marks, finite
 
 REFRESH_SECONDS = 0.5
 QUIET_POLL_SECONDS = 30.0  # between queries while no run directory shows a change
-_BUSY_SHARE = 0.2  # of the time, at most, goes on refreshing: a login node is shared
+_BUSY_SHARE = 0.25  # of the time goes on refreshing many runs: a login node is shared
+_SLOWEST_REFRESH_SECONDS = 10.0
 _HISTORIES_KEPT = 32
 
 
@@ -49,7 +50,8 @@ class Board:
             try:
                 if (started := self._clock()) >= self._next_refresh:
                     self._refresh(started)
-                    period = min((self._clock() - started) / _BUSY_SHARE, QUIET_POLL_SECONDS)
+                    took = self._clock() - started if self._revision > 1 else 0.0  # 1 reads all
+                    period = min(took / _BUSY_SHARE, _SLOWEST_REFRESH_SECONDS)
                     self._next_refresh = started + max(REFRESH_SECONDS, period)
             finally:
                 self._refreshing.release()
@@ -83,7 +85,7 @@ class Board:
             if not entry.view.status.is_recorded:
                 records.setdefault(run, entry.view.record)
 
-        for status in statuses(self._due(records, changed, now)):
+        for status in statuses(self._due(records, changed, known, now)):
             run, view = status.run, RunView(status, records[status.run])
             entry = known.setdefault(run, _Entry(marks=marks[run], view=view))
             entry.marks, entry.view = marks[run], view
@@ -94,11 +96,18 @@ class Board:
         self._revision += 1
 
     def _due(
-        self, records: dict[RunDir, dict[str, Any]], changed: set[RunDir], now: float
+        self,
+        records: dict[RunDir, dict[str, Any]],
+        changed: set[RunDir],
+        known: dict[RunDir, _Entry],
+        now: float,
     ) -> list[RunDir]:
         """A scheduler's jobs are asked about together, and never sooner than their site allows."""
         sites = {run: section(record, "site") for run, record in records.items()}
         queued = {run for run, site in sites.items() if site.get("scheduler") != "local"}
+        queued |= {
+            run for run in sites.keys() & known if known[run].view.status.scheduler != "local"
+        }
         pause = max((finite(sites[run].get("poll_seconds")) or 0.0 for run in queued), default=0.0)
         if not queued & changed:
             pause = max(pause, QUIET_POLL_SECONDS)

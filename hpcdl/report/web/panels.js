@@ -57,7 +57,9 @@ function drawSettings(runs) {
   const settings = known.map((run) => new Map(Object.entries(run.details.settings)));
   const lines = [...new Set(settings.flatMap((own) => [...own.keys()]))].map((key) => {
     const values = settings.map((own) => own.get(key));
-    return tableRow("td", [key, ...values], { className: new Set(values).size > 1 ? "differs" : "" });
+    if (new Set(values).size > 1) return tableRow("td", [key, ...values], { className: "differs" });
+    const shared = element("td", { colSpan: values.length }, values[0]);
+    return element("tr", {}, element("td", {}, key), shared);
   });
   lines.sort((a, b) => b.className.length - a.className.length);
   fill("settings", [tableRow("th", ["Setting", ...known.map((run) => run.label)]), ...lines]);
