@@ -31,19 +31,20 @@ def slurm_cluster(folder: Path) -> Iterator[Path]:
 
 
 def limit_links(commands: Path, mbit: int) -> None:
-    # The burst is small beside a message, but holds the kernel's 64 kB segments.
-    bucket = ["tbf", "rate", f"{mbit}mbit", "burst", "128kb", "latency", "10ms"]
+    # A millisecond's worth: with a larger burst, short messages would pass unhindered.
+    burst_bytes = max(125 * mbit, 4000)
+    bucket = ["tbf", "rate", f"{mbit}mbit", "burst", str(burst_bytes), "latency", "10ms"]
     for host in ("node01", "node02"):
         tc = ["tc", "qdisc", "replace", "dev", "eth0", "root", *bucket]
         subprocess.run([commands / "on", host, *tc], check=True)
 
 
-def study(commands: Path, folder: Path, engine: str) -> dict[str, Any]:
-    flags = "--model alexnet --batch-size 16 --iterations 3 --nodes 1,2 --parallel data,hybrid"
+def study(commands: Path, folder: Path, model: str, engine: str) -> dict[str, Any]:
+    flags = "--batch-size 16 --iterations 3 --nodes 1,2 --parallel data,hybrid"
     flags += f" --predict 2 --cores 1 --exclusive --scheduler slurm --engine {engine} --wait --json"
     path = f"{commands}:{os.environ['PATH']}"
     done = subprocess.run(
-        [sys.executable, "-m", "hpcdl", "scale", *flags.split()],
+        [sys.executable, "-m", "hpcdl", "scale", "--model", model, *flags.split()],
         cwd=folder,
         env={**os.environ, "PATH": path, "XDG_STATE_HOME": str(folder)},
         capture_output=True,
@@ -71,6 +72,7 @@ def compare(mbit: int, reply: dict[str, Any]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, nargs="+", default=[500, 1000], help="link speeds")
+    parser.add_argument("--model", default="alexnet")
     parser.add_argument("--engine", default="torch", choices=["torch", "horovod"])
     options, passed = parser.parse_args(), True
     with (
@@ -79,7 +81,7 @@ def main() -> None:
     ):
         for mbit in options.mbit:
             limit_links(commands, mbit)
-            passed &= compare(mbit, study(commands, Path(folder), options.engine))
+            passed &= compare(mbit, study(commands, Path(folder), options.model, options.engine))
     sys.exit(0 if passed else 1)
 
 

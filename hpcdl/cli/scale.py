@@ -135,8 +135,8 @@ def _plan(flags: dict[str, Any]) -> "tuple[Study, Request]":
     sizes = "nodes" if "nodes" in flags else "ranks"
     counts = scaling.parse_counts(flags.get(sizes, "1"), f"--{sizes}")
     strategies = scaling.parse_strategies(flags.get("parallel", "data"))
-    given = {key: flags.get(key) for key in ("model", "solver", "batch_size", "global_batch")}
-    given["iterations"] = flags.get("iterations", 20)
+    given: dict[str, Any] = {"iterations": flags.get("iterations", 20)}
+    given |= {key: flags.get(key) for key in ("model", "solver", "batch_size", "global_batch")}
     overrides = flags.get("overrides", [])
     timing = plan_timing(
         **given, overrides=overrides, phase="TRAIN", state=NetState(), parallel="data", weights=None
