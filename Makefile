@@ -8,6 +8,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[horovod]'
+	$(BIN)/python -m compileall -q hpcdl  # pip does this for all but an editable package
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

@@ -1,5 +1,7 @@
 """The `hpcdl` command: its subcommands, and what becomes of an error."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -70,6 +72,8 @@ def build_app(only: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make no garbage, so looking for it only slows the start
+    atexit.register(gc.freeze)  # and the exit
     arguments = sys.argv[1:]
     ours = arguments.index("--") if "--" in arguments else len(arguments)
     if "--debug" in arguments[:ours]:  # accepted anywhere, and passed on to the ranks

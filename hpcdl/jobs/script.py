@@ -63,6 +63,7 @@ def render_script(
             ]
         ),
         undefined=jinja2.StrictUndefined,
+        optimized=False,  # each template is rendered once
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
