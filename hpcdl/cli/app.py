@@ -14,6 +14,7 @@ from hpcdl.errors import reported_errors
 
 # Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
 COMMANDS: list[str] = [
+    "init",
     "inspect",
     "convert",
     "submit",

@@ -6,6 +6,6 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def bundled(folder: str) -> Path:
-    """`templates` or `models`: inside an installed package, at the top level of a checkout."""
+    """Such as `templates` or `models`: inside an installed package, at the top of a checkout."""
     installed = _PACKAGE / "_bundled" / folder
     return installed if installed.is_dir() else _PACKAGE.parent / folder
