@@ -1,6 +1,26 @@
 """Take a deep-learning job from a laptop to any batch cluster with one command."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hpcdl.api import Layer, load_net, register_layer
+    from hpcdl.jobs.api import cancel, status, submit, submit_sweep, wait
+    from hpcdl.jobs.request import Request
+    from hpcdl.jobs.status import Status
+
+__all__ = [
+    "Layer",
+    "Request",
+    "Status",
+    "cancel",
+    "load_net",
+    "register_layer",
+    "status",
+    "submit",
+    "submit_sweep",
+    "wait",
+]
 
 # Loaded on first use: every command imports this file, and most need no torch.
 _PUBLIC = {

@@ -17,6 +17,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Tests run side by side, so a thread that spins while it waits takes the core from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+
 pytest_plugins = ["tests.clusters.fixtures"]
 
 SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_HOSTFILE")

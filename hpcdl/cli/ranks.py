@@ -24,7 +24,8 @@ def start_ranks(
     from hpcdl.jobs.request import Request
 
     request = Request(command=command, gpu=gpu, cpu=gpu is None, engine=engine)
-    end = run_unrecorded(spec_here(request, hostfile=hostfile, ranks=ranks))
+    request.hostfile = str(hostfile) if hostfile else None
+    end = run_unrecorded(spec_here(request, ranks=ranks))
     exit_unless_completed(end, None, is_builtin=True)
 
 

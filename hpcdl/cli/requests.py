@@ -14,6 +14,8 @@ def request_from(flags: dict[str, Any]) -> Request:
         _REPEATED.get(name, name): value for name, value in flags.items() if value is not None
     }
     values["env"] = parse_assignments(values.get("env", []))
+    if "hostfile" in values:
+        values["hostfile"] = str(values["hostfile"].absolute())
     if values.get("stage_data"):
         values["overrides"] = [*values.get("overrides", []), "stage_data=true"]
     if "nodes" in values and "ranks" in values:

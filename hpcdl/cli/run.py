@@ -58,7 +58,7 @@ def command(
         sys.exit(attempt.run_as_job(request, write_hosts))
     request = checks.with_absolute_paths(checks.without_secrets(request))
     checks.check_command(request, Path.cwd())
-    spec = foreground.spec_here(request, hostfile=hostfile, check_shape=nodes is not None)
+    spec = foreground.spec_here(request, check_shape=nodes is not None)
     spec.hostfile = write_hosts
     run = foreground.run_dir_for(request)
     require_idle(run)

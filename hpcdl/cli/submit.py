@@ -17,6 +17,7 @@ def command(
     mem: o.Mem = None,
     ranks_per_node: o.RanksPerNode = None,
     ranks: o.Ranks = None,
+    hostfile: o.Hostfile = None,
     time: o.Time = None,
     queue: o.Queue = None,
     project: Annotated[str | None, Option(help="The project or account to charge.")] = None,

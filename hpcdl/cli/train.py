@@ -9,8 +9,6 @@ from hpcdl.cli import options as o
 from hpcdl.errors import InputError, note, warn
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from hpcdl.jobs.request import Request
     from hpcdl.runs.directory import RunDir
     from hpcdl.runs.rank import Position
@@ -56,10 +54,11 @@ def command(
         if dashboard:
             raise InputError("under a launcher, drop --dashboard and run `hpcdl dashboard`.")
         sys.exit(_train_as_rank(request, position))
-    _train(request, ranks, hostfile, dashboard)
+    _train(request, ranks, dashboard)
 
 
-def _train(request: "Request", ranks: int | None, hostfile: "Path | None", dashboard: bool) -> None:
+def _train(request: "Request", ranks: int | None, dashboard: bool) -> None:
+    from hpcdl.cli.queued import preflight
     from hpcdl.cli.ranks import exit_unless_completed
     from hpcdl.jobs import attempt, foreground, training
     from hpcdl.jobs.submit import require_idle
@@ -72,9 +71,11 @@ def _train(request: "Request", ranks: int | None, hostfile: "Path | None", dashb
         elif wants_gpu:
             warn("the solver says solver_mode: GPU, but this machine has none. Using the CPU.")
         request.cpu = request.gpu is None
-    spec = foreground.spec_here(request, hostfile=hostfile, ranks=ranks)
+    spec = foreground.spec_here(request, ranks=ranks)
     earlier = foreground.run_dir_for(request) if request.run_dir else None
     plan = training.plan_for(request, foreground.workers(request, spec), earlier)
+    if spec.size > 1 or (earlier and earlier.exists()):  # else the one rank says the same, sooner
+        preflight(plan, foreground.workers(request, spec))
     job = foreground.describe(request, spec)
     job.training = training.to_record(plan)
     run = earlier or foreground.run_dir_for(request)

@@ -18,10 +18,10 @@ from hpcdl.schedulers.local import Local
 from hpcdl.schedulers.registry import current_allocation
 
 
-def find_hosts(request: Request, site: Site, hostfile: Path | None) -> tuple[Scheduler, list[Host]]:
+def find_hosts(request: Request, site: Site) -> tuple[Scheduler, list[Host]]:
     scheduler, hosts = current_allocation(request.scheduler)
-    if hostfile:
-        listed = read_hostfile(hostfile)
+    if request.hostfile:
+        listed = read_hostfile(Path(request.hostfile))
         is_ours = {host.name for host in listed} <= {host.name for host in hosts}
         return scheduler if is_ours and scheduler.name != "slurm" else Local(), listed
     if site.scheduler != scheduler.name:
@@ -37,12 +37,11 @@ def launch_spec(
     site: Site,
     *,
     engine: str,
-    hostfile: Path | None = None,
     ranks: int | None = None,
     check_shape: bool = False,
 ) -> LaunchSpec:
     """`ranks` counts all hosts. With `check_shape`, the hosts must be those the job asked for."""
-    scheduler, hosts = find_hosts(request, site, hostfile)
+    scheduler, hosts = find_hosts(request, site)
     indices = parse_gpu_indices(request.gpu)
     gpus, per_node = _gpus(request, scheduler, indices)
     per_node = request.ranks_per_node or per_node
@@ -55,10 +54,10 @@ def launch_spec(
         )
     else:
         counts = [per_node] * len(hosts)
-        if hostfile and not request.ranks_per_node:
+        if request.hostfile and not request.ranks_per_node:
             counts = [host.slots or per_node for host in hosts]
         counts = apportion(ranks, counts) if ranks else counts
-        slots_are_cores = request.cores is None and not hostfile
+        slots_are_cores = request.cores is None and not request.hostfile
         nodes = lay_out(
             hosts, counts, cores=request.cores, gpus=gpus, slots_are_cores=slots_are_cores
         )

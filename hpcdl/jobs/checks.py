@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from hpcdl.config.urls import refuse_credentials
 from hpcdl.errors import InputError, note, warn
+from hpcdl.jobs.job import Job
 from hpcdl.jobs.request import Request, check_word
-from hpcdl.jobs.resources import Resources
 from hpcdl.schedulers.slurm import expand_node_list
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
@@ -24,7 +24,7 @@ def with_absolute_paths(request: Request) -> Request:
     """Check that the named files exist. The job may run, or be resumed, from another folder."""
     changes: dict[str, object] = {}
     is_image_url = "://" in (request.container or "")
-    for name in ("before", "archive", "template", "venv", "container", "conda"):
+    for name in ("before", "archive", "template", "venv", "container", "conda", "hostfile"):
         text = getattr(request, name)
         if (
             not text
@@ -123,10 +123,13 @@ def check_modules(modules: list[str]) -> None:
         warn(f"`module load {' '.join(modules)}` fails on this machine. Check `module avail`.")
 
 
-def local_shortfall(resources: Resources) -> str | None:
+def local_shortfall(job: Job) -> str | None:
     """Why this machine, which is all there is without a scheduler, cannot meet the request."""
     from hpcdl.launch.gpus import count_gpus
 
+    resources = job.resources
+    if job.site.scheduler != "local" or job.request.hostfile:
+        return None
     if resources.nodes > 1:
         return (
             f"--nodes {resources.nodes} needs a scheduler, and this job would run on this machine "

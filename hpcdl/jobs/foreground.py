@@ -34,7 +34,6 @@ def site_here(request: Request) -> Site:
 def spec_here(
     request: Request,
     *,
-    hostfile: Path | None = None,
     ranks: int | None = None,
     check_shape: bool = False,
 ) -> LaunchSpec:
@@ -45,7 +44,6 @@ def spec_here(
         request,
         site_here(request),
         engine=engine,
-        hostfile=hostfile,
         ranks=ranks,
         check_shape=check_shape,
     )
@@ -58,7 +56,7 @@ def workers(request: Request, spec: LaunchSpec) -> int:
 def describe(request: Request, spec: LaunchSpec) -> Job:
     """The record of a foreground run, from which `resume` can make a job."""
     first = spec.nodes[0]
-    nodes = len(spec.nodes) if spec.scheduler.name != "local" else 1
+    nodes = len(spec.nodes) if spec.scheduler.name != "local" or request.hostfile else 1
     per_node = -(-workers(request, spec) // nodes)
     gpus = per_node if first.gpus < 0 else first.gpus
     return Job(

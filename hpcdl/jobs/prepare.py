@@ -19,6 +19,7 @@ from hpcdl.jobs.training import plan_for, to_record
 from hpcdl.launch.engine import settle_engine
 from hpcdl.runs.catalog import find_runs
 from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers.hostfile import read_hostfile
 
 _DEFAULT_SOLVER = "solver.yaml"
 _TIMING_JOB = ["-m", "hpcdl", "time", "--model", "alexnet", "--iterations", "20"]
@@ -45,6 +46,8 @@ class Prepared:
 def prepare(request: Request) -> Prepared:
     site = choose_site(request.site, request.scheduler)
     request = checks.with_absolute_paths(checks.without_secrets(_with_default_work(request)))
+    if request.hostfile:
+        request = _shaped_by_hostfile(request, site, Path(request.hostfile))
     request.after = [str(run.path) for word in request.after for run in find_runs(word)]
     stage = plan_stage(request.stage, request.command) if request.stage else None
     cwd = stage.cwd if stage else Path.cwd()
@@ -95,6 +98,16 @@ def _with_default_work(request: Request) -> Request:
         "times AlexNet, which needs no data."
     )
     return replace(request, command=[sys.executable, *_TIMING_JOB], time=request.time or "15m")
+
+
+def _shaped_by_hostfile(request: Request, site: Site, path: Path) -> Request:
+    if site.scheduler != "local":
+        raise InputError(f"{site.scheduler} chooses the hosts. Give --nodes, not --hostfile.")
+    hosts = read_hostfile(path)
+    if len({host.slots for host in hosts}) > 1 and not request.ranks_per_node:
+        raise InputError(f"the hosts in {path} differ in their slots. Give --ranks-per-node.")
+    per_node = request.ranks_per_node or hosts[0].slots
+    return replace(request, nodes=len(hosts), ranks_per_node=per_node)
 
 
 def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) -> Job:

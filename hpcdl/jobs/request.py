@@ -38,6 +38,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     mem: str | None = None
     ranks_per_node: int | None = None
     time: str | None = None
+    hostfile: str | None = None
 
     name: str | None = None
     run_dir: str | None = None

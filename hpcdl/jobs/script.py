@@ -94,6 +94,7 @@ def _launch_flags(job: Job) -> list[str]:
         "gpus": resources.gpus,
     }
     optional = {
+        "hostfile": request.hostfile,
         "gpu": request.gpu,
         "grace": request.grace,
         "signal": request.signal,

@@ -32,7 +32,7 @@ def dry_run(request: Request) -> str:
     first = next(iter(jobs.values()))
     scheduler_named(first.site.scheduler).check_path(folder.path)
     announce(first, len(jobs))
-    if first.site.scheduler == "local" and (problem := checks.local_shortfall(first.resources)):
+    if problem := checks.local_shortfall(first):
         warn(problem)
     return _script(folder, jobs, prepared.name)
 
@@ -59,7 +59,7 @@ def submit(request: Request, preflight: Preflight | None = None) -> tuple[RunDir
 
 def check_can_queue(job: Job) -> None:
     require_scheduler(job.site)
-    if job.site.scheduler == "local" and (problem := checks.local_shortfall(job.resources)):
+    if problem := checks.local_shortfall(job):
         raise InputError(problem)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.clusters.fixtures import started
-from tests.jobs.helpers import AWKWARD, ECHO, echoed, ends, log, wait_for_log
-from tests.support import SCRIPTS, eventually, hpcdl, hpcdl_json
+from tests.jobs.helpers import AWKWARD, ECHO, echoed, ends, log, tiny_solver, wait_for_log
+from tests.support import ROOT, SCRIPTS, eventually, hpcdl, hpcdl_json
 
 ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
 SUBMIT = ["submit", "--run-dir", "run"]
@@ -153,6 +153,19 @@ def test_each_node_uses_its_own_gpus(slurm):
     hpcdl(*SUBMIT, "--nodes", 2, "--gpus", 2, "--wait", "--", *ECHO)
     seen = [rank["environment"]["CUDA_VISIBLE_DEVICES"] for rank in echoed()]
     assert seen == ["2,3", "2,3", "0,1", "0,1"]
+
+
+@pytest.mark.slurm
+def test_each_node_trains_from_its_own_part_of_a_split_database(slurm):
+    hpcdl("data", "split", ROOT / "tests/goldens/solver/train_lmdb", "parts", "--parts", 2)
+    Path("site.yaml").write_text(f"scheduler: slurm\nscratch: {Path.cwd()}/$SLURMD_NODENAME")
+    for node in ("node01", "node02"):
+        Path(node).mkdir()
+    solver = ["--solver", tiny_solver(20), "--set", "data={train: parts}", "--stage-data"]
+    hpcdl(*SUBMIT, "--site", "site.yaml", "--nodes", 2, "--engine", "torch", *solver, "--wait")
+    assert json.loads(Path("run/result.json").read_text())["iterations"] == 20
+    started_at = Path("run/run.json").stat().st_mtime
+    assert all(Path(node).stat().st_mtime > started_at for node in ("node01", "node02"))
 
 
 @pytest.mark.slurm

@@ -119,6 +119,9 @@ def test_a_hostfile_s_slots_are_ranks():
     )
     hpcdl(*RUN, "--hostfile", "hosts", "--engine", "torch", "--", *ECHO)
     assert [rank["environment"]["GROUP_RANK"] for rank in echoed()] == ["0", "0", "1"]
+    flags = ["--run-dir", "job", "--hostfile", "hosts", "--engine", "torch", "--ranks-per-node", 1]
+    hpcdl("submit", *flags, "--wait", "--", "true")
+    assert Path("job/x2.hosts").read_text().split() == ["localhost", "127.0.0.1"]
 
 
 @pytest.mark.slurm
