@@ -29,6 +29,9 @@ def find_model(name: str, beside: Path | None = None) -> Path:
     offered: dict[str, Path] = {}
     for path in bundled("models").glob("*/*.prototxt"):
         offered |= {path.name: path, path.stem: path}
+    # So that a copied model's solver, with its `net: lenet`, reads the copy that the user edits.
+    if beside and name in offered and (copy := beside.parent / f"{name}.prototxt").is_file():
+        offered[name] = copy.absolute()
     return _find(name, beside, offered, "net")
 
 
