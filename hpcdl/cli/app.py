@@ -51,7 +51,14 @@ _CAFFE_FLAG = re.compile(
 def _options(
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
 ) -> None:
-    """Take a deep-learning job from a laptop to any batch cluster with one command."""
+    """Take a deep-learning job from a laptop to any batch cluster with one command.
+
+    \b
+    Example:
+      hpcdl init tutorial
+      hpcdl submit --gpus 4 --solver lenet_solver.yaml
+      hpcdl status
+    """
 
 
 def build_app(only: str | None = None) -> typer.Typer:
