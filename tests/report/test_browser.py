@@ -102,7 +102,7 @@ def marked_up_run():
     for number in (1, 2, 3):
         add(run, number, loss=1 / number, **{MARKUP: 1})
     end_run(run, "failed", detail=MARKUP)
-    add_steps(make_run("long"), range(1, 5001))
+    add_steps(make_run("long", solver={"max_iter": 5000}), range(1, 5001))
 
 
 def check_markup_is_text(page):
@@ -136,6 +136,13 @@ def test_a_report_works_from_a_file_with_no_network(page):
     page.locator("#runs button", has_text="long").click()
     page.select_option("#axis", "seconds")
     assert lines(page) == {"long": 4999}
+    constant = page.locator('.plot[data-key="train/step_ms"]')
+    assert set(constant.evaluate("plot => plot.data.at(-1).y")) == {40.25}
+    page.check("#logarithmic")
+    page.locator(LOSS).hover()
+    with page.expect_download() as saving:
+        page.locator(f"{LOSS} .modebar-btn").first.click()
+    assert Path(saving.value.path()).read_text().startswith("<svg")
 
 
 def test_runs_are_found_and_overlaid_among_a_thousand(page):

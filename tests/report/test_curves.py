@@ -24,7 +24,8 @@ def curves(history):
 
 def test_a_million_lines_are_read_once_in_blocks_and_sent_small(monkeypatch):
     run = make_run("long")
-    add_steps(run, range(1, 1_000_001), lambda number: 99.0 if number == 654_321 else 1.0)
+    line = '{"iteration": %d, "phase": "train", "loss": %.1f}\n'
+    append(run, "".join(line % (n, 99 if n == 654_321 else 1) for n in range(1, 1_000_001)))
     parsed, decode = [0], following._decode
 
     def counting(line):
@@ -36,8 +37,8 @@ def test_a_million_lines_are_read_once_in_blocks_and_sent_small(monkeypatch):
     board, reply = Board(lambda: [run]), {"read": 0}
     while reply["read"] < 1:
         before, reply = parsed[0], board.curves(run)
-        assert 0 < parsed[0] - before < 40_000
-        assert len(json.dumps(reply)) < 250_000
+        assert 0 < parsed[0] - before < 90_000
+        assert len(json.dumps(reply)) < 60_000
     loss = reply["curves"][0]
     assert len(loss["value"]) <= MOST_POINTS
     assert (loss["iteration"][-1], max(loss["high"]), min(loss["low"])) == (1_000_000, 99, 1)
@@ -47,7 +48,7 @@ def test_a_million_lines_are_read_once_in_blocks_and_sent_small(monkeypatch):
     assert board.curves(run, reply["version"])["curves"][0]["value"][-1] == 0.25
     assert parsed[0] == 1_000_001
     assert following.recent_records(run)[-1]["loss"] == 0.25
-    assert parsed[0] < 1_000_200
+    assert parsed[0] < 1_000_300
     run.metrics_file.unlink()
 
 

@@ -28,13 +28,13 @@ const asPlainLabel = (text) =>
 
 // A moving average that is not dragged towards zero at its start.
 function smoothed(values, weight) {
-  let sum = 0;
+  let mean = 0;
   let total = 0;
   return values.map((value) => {
     if (value === null) return null;
-    sum = sum * weight + value;
     total = total * weight + 1;
-    return sum / total;
+    mean += (value - mean) / total; // in this form a constant stays exactly constant
+    return mean;
   });
 }
 
@@ -79,7 +79,7 @@ function layoutOf(key, options) {
     hovermode: "x unified",
     hoverlabel: { namelength: 48, bgcolor: colour("--card"), font: { color: colour("--ink") } },
     xaxis: { ...axis, type: "linear", title: { text: unit, standoff: 6 } },
-    yaxis: { ...axis, type: isLogarithmic ? "log" : "linear", exponentformat: "e" },
+    yaxis: { ...axis, type: isLogarithmic ? "log" : "linear", exponentformat: "e", minorloglabels: "complete" },
   };
 }
 
