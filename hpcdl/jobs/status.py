@@ -65,8 +65,9 @@ def _recorded(run: RunDir) -> Status:
         status.attempts = lease.attempt if lease else 0
         if lease and lease.attempt >= (submission.first_attempt if submission else 1):
             status.lease, status.end = lease, read_end(run, lease.attempt)
-    except HpcdlError as error:  # one damaged run must not hide the others
-        return Status(run=run, name=run.path.name, query_error=str(error), is_recorded=True)
+    except (HpcdlError, TypeError) as error:  # one damaged run must not hide the others
+        problem = f"{run.path} is damaged: {error}"
+        return Status(run=run, name=run.path.name, query_error=problem, is_recorded=True)
 
     status.is_recorded = True
     if status.end and status.end.state == "completed":

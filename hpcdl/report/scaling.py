@@ -119,7 +119,8 @@ def run_study(study: Study, request: Request, hostfile: Path | None) -> Path:
     with _new_folder(study, request) as folder:
         for index, point in enumerate(_largest_first(study)):
             job, run = _job(study, point, folder, request), run_of(folder, point)
-            spec = foreground.spec_here(job, hostfile=hostfile, ranks=point.count)
+            job.hostfile = str(hostfile) if hostfile else None
+            spec = foreground.spec_here(job, ranks=point.count)
             here = sum(len(node.ranks) for node in spec.nodes if is_this_host(node.host.name))
             if index == 0 and here > (cpus := len(allowed_cpus())):
                 warn(f"{here} ranks will share {counted(cpus, 'CPU')}, and scale badly for that.")

@@ -110,7 +110,7 @@ def find_run(word: str) -> RunDir:
 
 def _names(run: RunDir) -> set[str]:
     names = {run.path.name}
-    with suppress(HpcdlError):  # one damaged run must not hide the others
+    with suppress(HpcdlError, TypeError):  # one damaged run must not hide the others
         names.add(run.record().get("name", ""))
         if submission := read_submission(run):
             for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
