@@ -103,7 +103,7 @@ class Reporter:
             "samples_per_second": samples / self._step_seconds,
             "step_ms": 1e3 * self._step_seconds / self._steps,
         }
-        self._record(result.iteration, "train", values)
+        self._record(result.iteration, "train", {**values, "max_iter": self._max_iter})
         if not self._bar:
             self.say(f"iteration {result.iteration}/{self._max_iter}: {describe(values)}")
         self._step_seconds, self._steps, self._most_stale = 0.0, 0, 0.0
