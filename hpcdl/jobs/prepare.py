@@ -67,6 +67,8 @@ def default_name(request: Request) -> str:
         return Path(request.solver).stem.removesuffix("_solver")
     if request.command[1:] == _TIMING_JOB:
         return "time-alexnet"
+    if Path(request.command[0]).name == "hpcdl" and "".join(request.command[1:2]).isalpha():
+        return request.command[1]  # or every job of a chain would be called hpcdl
     return (checks.python_script(request.command) or Path(request.command[0])).stem or "job"
 
 
