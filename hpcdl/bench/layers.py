@@ -24,35 +24,49 @@ def clock(device: torch.device) -> Callable[[], float]:
 
 
 class _Stopwatch:
-    def __init__(self, now: Callable[[], float]) -> None:
-        self._now = now
-        self._started = 0.0
-        self.seconds: list[float] = []  # by pass
+    """On a GPU it leaves events in the stream, so that the host never waits inside a pass."""
 
-    def start(self, *_: object) -> None:
-        self._started = self._now()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.marks: list[list[Any]] = []  # by pass: start, stop, start, stop, ...
 
-    def stop(self, *_: object) -> None:
-        self.seconds[-1] += self._now() - self._started
+    def mark(self, *_: object) -> None:
+        if self._device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event.record(torch.cuda.current_stream(self._device))
+            self.marks[-1].append(event)
+        else:
+            self.marks[-1].append(time.perf_counter())
+
+    def median_ms(self) -> float:
+        return statistics.median(
+            sum(map(self._between_ms, marks[::2], marks[1::2]), 0.0) for marks in self.marks
+        )
+
+    def _between_ms(self, start: Any, stop: Any) -> float:
+        if self._device.type != "cuda":
+            return float(1e3 * (stop - start))
+        stop.synchronize()
+        return float(start.elapsed_time(stop))
 
 
 class _LayerTimer:
     """Backward is timed on the graph's nodes: module hooks would forbid in-place layers."""
 
-    def __init__(self, now: Callable[[], float], claimed: set[Any]) -> None:
-        self.forward = _Stopwatch(now)
-        self.backward = _Stopwatch(now)
+    def __init__(self, device: torch.device, claimed: set[Any]) -> None:
+        self.forward = _Stopwatch(device)
+        self.backward = _Stopwatch(device)
         self._claimed = claimed
 
     def after_forward(self, layer: nn.Module, bottoms: object, result: Any) -> None:
-        self.forward.stop()
+        self.forward.mark()
         tops = result if isinstance(result, list | tuple) else [result]
         nodes: list[Any] = [top.grad_fn for top in tops if isinstance(top, Tensor)]
         while nodes:
             if (node := nodes.pop()) is not None and node not in self._claimed:
                 self._claimed.add(node)
-                node.register_prehook(self.backward.start)
-                node.register_hook(self.backward.stop)
+                node.register_prehook(self.backward.mark)
+                node.register_hook(self.backward.mark)
                 nodes += [earlier for earlier, _ in node.next_functions]
 
 
@@ -61,26 +75,24 @@ def time_layers(
 ) -> list[dict[str, Any]]:
     """Median milliseconds by layer. One that the loss does not need is not run, and takes 0."""
     claimed: set[Any] = set()
-    timers = [
-        (name, layer, _LayerTimer(clock(device), claimed)) for name, layer in net.named_layers()
-    ]
+    timers = [(name, layer, _LayerTimer(device, claimed)) for name, layer in net.named_layers()]
     with ExitStack() as hooks:
         for _, layer, timer in timers:
-            hooks.enter_context(layer.register_forward_pre_hook(timer.forward.start))
+            hooks.enter_context(layer.register_forward_pre_hook(timer.forward.mark))
             hooks.enter_context(layer.register_forward_hook(timer.after_forward))
         for _ in range(passes):
             heartbeat()
             for _, _, timer in timers:
-                timer.forward.seconds.append(0.0)
-                timer.backward.seconds.append(0.0)
+                timer.forward.marks.append([])
+                timer.backward.marks.append([])
             loss().backward()  # type: ignore[no-untyped-call]
             net.zero_grad()
             claimed.clear()
     return [
         {
             "name": name,
-            "forward_ms": 1e3 * statistics.median(timer.forward.seconds),
-            "backward_ms": 1e3 * statistics.median(timer.backward.seconds),
+            "forward_ms": timer.forward.median_ms(),
+            "backward_ms": timer.backward.median_ms(),
         }
         for name, _, timer in timers
     ]

@@ -1,13 +1,14 @@
 """What `hpcdl time` and `hpcdl test` ask of their ranks. No torch here."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import msgspec
 
 from hpcdl.config.datasets import sample_shapes
 from hpcdl.config.net import NetSource, NetState, Phase, Shape, describe
 from hpcdl.config.net_inputs import assume_inputs
-from hpcdl.config.solver import Solver
+from hpcdl.config.solver import SPEED_KEYS, Solver
 from hpcdl.config.training import (
     PARALLEL_MODES,
     NetPlan,
@@ -52,7 +53,7 @@ def plan_timing(
     parallel: str,
     weights: str | None,
 ) -> Timing:
-    _check_choice(model, solver, overrides)
+    _check_choice(model, solver, [o for o in overrides if o.partition("=")[0] not in SPEED_KEYS])
     if parallel not in PARALLEL_MODES:
         raise InputError(f"--parallel cannot be '{parallel}'. {suggest(parallel, PARALLEL_MODES)}")
     if batch_size and global_batch:
@@ -67,7 +68,7 @@ def plan_timing(
             shapes |= {top: (source.batch_size, *shape) for top, shape in known.items()}
     else:
         net = model_source(model or "", _phase(phase), state)
-        values = Solver(momentum=0.9, weight_decay=5e-4)
+        values = _default_solver(overrides)
     if not net.factory:
         description = describe(net)
         shapes, assumptions = assume_inputs(description, shapes)
@@ -115,6 +116,18 @@ def _check_choice(model: str | None, solver: str | None, overrides: Sequence[str
         raise InputError("give either --model or --solver, for example --model lenet.")
     if overrides and not solver:
         raise InputError("--set changes a solver's keys. Give --solver in place of --model.")
+
+
+def _default_solver(overrides: Sequence[str]) -> Solver:
+    values: dict[str, object] = {"momentum": 0.9, "weight_decay": 5e-4}
+    for override in overrides:
+        key, _, values[key] = override.partition("=")
+        try:
+            msgspec.convert(values, Solver, strict=False)
+        except msgspec.ValidationError:
+            choices = get_args(Solver.__annotations__[key]) or ("true", "false")
+            raise InputError(f"--set {override}: give one of {', '.join(choices)}.") from None
+    return msgspec.convert(values, Solver, strict=False)
 
 
 def _phase(name: str) -> Phase:

@@ -22,14 +22,15 @@ from hpcdl.nets.layer import Step
 from hpcdl.nets.net import Net
 from hpcdl.runs.rank import heartbeat
 from hpcdl.train import assembly, restoring
-from hpcdl.train.strategy import Strategy, Task
+from hpcdl.train.acceleration import in_precision
+from hpcdl.train.strategy import Objective, Strategy, Task
 
-_WARMUP_STEPS = 3
+WARMUP_STEPS = 3
 _MAX_LAYER_PASSES = 10
 _RATE = 1e-6  # the same work as at any rate, but one batch is neither learnt nor diverged on
 
 
-class _SameBatch:
+class SameBatch:
     def __init__(self, shapes: dict[str, Shape], device: torch.device) -> None:
         draws = torch.Generator().manual_seed(0)
         # Images are noise. All else is 0 or 1, which suits labels, word numbers and flags alike.
@@ -47,20 +48,35 @@ class _SameBatch:
         return itertools.repeat(self.batch)
 
 
+def input_shapes(request: Timing) -> dict[str, Shape]:
+    shapes = request.shapes or build_net(request.net).input_shapes
+    if not shapes or not next(iter(shapes.values())):
+        raise InputError(f"{request.net.path}: the net has no input with a batch axis to time.")
+    return shapes
+
+
+def with_rows(shapes: dict[str, Shape], rows: int) -> dict[str, Shape]:
+    batch_axis = next(iter(shapes.values()))[:1]
+    return {
+        name: (rows, *shape[1:]) if shape[:1] == batch_axis else shape
+        for name, shape in shapes.items()
+    }
+
+
+def objective_of(net: Net) -> Objective:
+    return net.loss if net.loss_weights else partial(_mean_of_outputs, net)
+
+
 def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
     """The report, which is whole on rank 0."""
     parallel, device = request.parallel, engine.device
-    shapes = request.shapes or build_net(request.net).input_shapes
-    if not shapes or not (first_shape := next(iter(shapes.values()))):
-        raise InputError(f"{request.net.path}: the net has no input with a batch axis to time.")
+    shapes = input_shapes(request)
+    first_shape = next(iter(shapes.values()))
     per_rank = request.batch_size or (first_shape[0] if request.shapes else MODULE_BATCH_SIZE)
     workers = assembly.workers_of(engine, parallel)
     batch = assembly.pass_batch(request.global_batch or per_rank * workers, parallel, workers)
     rows = assembly.own_rows(batch, parallel, engine.rank, engine.size)
-    shapes = {
-        name: (len(rows), *shape[1:]) if shape[:1] == first_shape[:1] else shape
-        for name, shape in shapes.items()
-    }
+    shapes = with_rows(shapes, len(rows))
     net = build_net(request.net, shapes, device=device)
     if not any(param.tensor.requires_grad for param in net.params):
         raise InputError(f"{request.net.path}: the net has nothing to learn, so no step to time.")
@@ -70,8 +86,8 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
             restoring.load_with_warnings(net, location)
         restoring.broadcast_tensors(engine, list(net.weights().values()))
 
-    inputs = _SameBatch(shapes, device)
-    objective = net.loss if net.loss_weights else partial(_mean_of_outputs, net)
+    inputs = SameBatch(shapes, device)
+    objective = objective_of(net)
     task = Task(
         net=net,
         solver=request.solver,
@@ -83,14 +99,16 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
         objective=objective,
     )
     strategy = assembly.open_strategy(task)
-    _run_steps(strategy, 0, _WARMUP_STEPS)
+    _run_steps(strategy, 0, WARMUP_STEPS)
     engine.barrier()
     before = replace(engine.traffic)
-    seconds = _run_steps(strategy, _WARMUP_STEPS, request.iterations)
+    seconds = _run_steps(strategy, WARMUP_STEPS, request.iterations)
     after = replace(engine.traffic)
     sent = engine.gather_numbers((after.bytes_sent - before.bytes_sent) / request.iterations)
     waited = engine.gather_numbers((after.wait_seconds - before.wait_seconds) / request.iterations)
     del strategy  # its history is as large as the weights
+    net.is_compiled = False  # compiled or replayed layers cannot be told apart
+    objective = in_precision(objective, request.solver, device)
 
     # Asynchronous updates arrive in bursts, so only their mean says anything.
     step_seconds = (statistics.fmean if parallel == "async" else statistics.median)(seconds)

@@ -18,6 +18,7 @@ from hpcdl.cli.options import (
     Weights,
 )
 from hpcdl.cli.tables import print_columns
+from hpcdl.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, warn
 
 
 def command(
@@ -36,6 +37,10 @@ def command(
     phase: Annotated[str, Option(metavar="TRAIN|TEST", help="The net's phase.")] = "TRAIN",
     stages: Stages = "",
     level: Level = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Try ranks x threads, memory format and compilation.")
+    ] = False,
+    compare: Annotated[bool, Option("--compare", help="Time plain PyTorch, too.")] = False,
     as_json: Json = False,
 ) -> None:
     """Time a training step (forward, backward, exchange, update) and each layer. Needs no data.
@@ -44,9 +49,16 @@ def command(
     Example:
       hpcdl time --model alexnet --iterations 20
     """
-    from hpcdl.bench.requests import plan_timing
+    from hpcdl.bench import trials
+    from hpcdl.bench.requests import Timing, plan_timing
     from hpcdl.config.net import NetState
+    from hpcdl.runs.rank import launched_position
 
+    if (tune or compare) and (hostfile or parallel == "async" or launched_position()):
+        raise InputError(
+            "--tune and --compare start synchronous ranks of their own on this node. "
+            "Use them without --hostfile, --parallel async or another launcher."
+        )
     request = plan_timing(
         model=model,
         solver=solver,
@@ -62,6 +74,20 @@ def command(
     if parallel == "async":  # the server is one more rank, and needs torch's messages
         ranks, engine = (ranks or 1) + 1, "torch" if engine == "auto" else engine
     report = measure(request, ranks=ranks, gpu=gpu, hostfile=hostfile, engine=engine)
+
+    def try_out(trial: Timing, count: int | None) -> dict[str, Any] | None:
+        try:
+            return measure(trial, ranks=count, gpu=gpu, hostfile=None, engine=engine)
+        except SystemExit as end:
+            if end.code not in (EXIT_FAILED, EXIT_BAD_INPUT):  # interrupted
+                raise
+            warn("that trial failed, and is left out.")
+            return None
+
+    if report and tune:
+        report = trials.tune(request, ranks, report, try_out)
+    if report and compare:
+        report = trials.compare(request, report, gpu)
     if report and as_json:
         print(json.dumps(report))
     elif report:
@@ -87,3 +113,16 @@ def _print_report(report: dict[str, Any]) -> None:
             f"{report['communication_ms']:.2f} ms and sends "
             f"{report['bytes_sent_per_step'] / 1e6:.2f} MB a step"
         )
+    if "speedup" in report:
+        print(
+            f"Plain PyTorch: {report['plain_step_ms']:.2f} ms a step. "
+            f"hpcdl is {report['speedup']:.2f} times as fast."
+        )
+    if "trials" in report:
+        rows = [
+            [t["flags"], f"{t['ranks']} x {t['threads']}", f"{t['samples_per_second']:9.1f}"]
+            for t in report["trials"]
+        ]
+        print()
+        print_columns([["flags", "ranks x threads", "samples/s"], *rows])
+        print(f"\nBest, for `hpcdl train` or `hpcdl time`: {report['best_flags']}")

@@ -11,6 +11,7 @@ from hpcdl.engines.base import Engine
 from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 from hpcdl.nets.net import Net
+from hpcdl.train.acceleration import accelerated
 from hpcdl.train.asynchronous import Asynchronous
 from hpcdl.train.feeds import Feeds
 from hpcdl.train.rates import Schedule
@@ -67,4 +68,5 @@ def workers_of(engine: Engine, parallel: str) -> int:
 
 
 def open_strategy(task: Task) -> Strategy:
+    task = accelerated(task)
     return Asynchronous(task) if task.parallel == "async" else Synchronous(task)

@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hpcdl.engines.base import Engine
 from hpcdl.nets.layers.linear import Convolution, InnerProduct
 from hpcdl.nets.net import Net
+from hpcdl.nets.products import linear as multiply
 from hpcdl.train import collectives
 from hpcdl.train.weights import Weight, learnable, split_evenly
 
@@ -39,6 +39,11 @@ def _is_convolution(layer: nn.Module) -> bool:
     if type(layer) is nn.Conv2d:
         return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     return type(layer) is Convolution and layer.channel_axis == 1 and len(layer.bottom_shapes) == 1
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Horovod cannot add up bf16."""
+    return x.float() if x.dtype == torch.bfloat16 else x
 
 
 class SplitLayers:
@@ -88,19 +93,21 @@ class _Part:
         self._rows: list[int] = []
 
     def on_shared_input(self, linear: bool, x: Tensor) -> Tensor:
-        x = collectives.shared_input(self._engine, x)
+        x = collectives.shared_input(self._engine, _widened(x))
         part = self._linear(self._vectors(x)) if linear else self._convolve(x)
-        whole = collectives.gathered_outputs(self._engine, part, self.sizes, -1 if linear else 1)
+        whole = collectives.gathered_outputs(
+            self._engine, _widened(part), self.sizes, -1 if linear else 1
+        )
         return whole.to(memory_format=torch.channels_last) if self._wants_last(whole) else whole
 
     def linear_on_all_samples(self, x: Tensor) -> Tensor:
-        x = self._vectors(x)
+        x = self._vectors(_widened(x))
         matrix = x.reshape(-1, x.shape[-1])
         # A Caffe layer sees the same shapes in every step; a user's module need not.
         if not self._rows or not isinstance(self._layer, InnerProduct):
             self._rows = [int(rows) for rows in self._engine.gather_numbers(len(matrix))]
         part = self._linear(collectives.gathered_rows(self._engine, matrix, self._rows))
-        whole = collectives.own_rows(self._engine, part, self._rows, self.sizes)
+        whole = collectives.own_rows(self._engine, _widened(part), self._rows, self.sizes)
         return whole if x.dim() == 2 else whole.view(*x.shape[:-1], -1).clone()
 
     def _wants_last(self, top: Tensor) -> bool:
@@ -110,7 +117,7 @@ class _Part:
         return x.flatten(self._layer.first_axis) if isinstance(self._layer, InnerProduct) else x
 
     def _linear(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.blobs["weight"], self.blobs.get("bias"))
+        return multiply(x, self.blobs["weight"], self.blobs.get("bias"))
 
     def _convolve(self, x: Tensor) -> Tensor:
         """Group by group, since this rank's outputs may begin and end inside a group."""

@@ -28,7 +28,6 @@ class Synchronous(Strategy):
         )
         # Weighted by its share, a rank's mean adds up to the global mean, even if shares differ.
         self._share = len(self.rows) / task.batch_size / solver.iter_size
-        self._loss_gradient = torch.tensor(self._share, device=engine.device)
         self._loss_share = self._share / engine.size if whole_batch else self._share
         self._reported = [n for n in net.outputs if n != "loss" and not net.blob_shapes[n]]
         self._batches: Iterator[Batch] | None = None
@@ -69,7 +68,8 @@ class Synchronous(Strategy):
                 exchange.scalars.zero_()[0] = float(stop)
                 torch.mul(values, self._loss_share, out=exchange.scalars[1 : 1 + len(values)])
                 exchange.begin()
-            loss.backward(self._loss_gradient)  # type: ignore[no-untyped-call]
+            # Not backward(share): given a gradient, torch spends a second importing SymPy.
+            (loss if self._share == 1 else loss * self._share).backward()  # type: ignore[no-untyped-call]
 
         rate = self.task.rate(iteration)
         portions: Iterable[Gradients] = self._gradients()

@@ -1,5 +1,6 @@
 """Make runs and start their ranks directly, without hpcdl's launcher."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -84,6 +85,36 @@ def started(arguments, ranks, engine="torch", *, run=None, env=None):
             # mpirun takes its ranks with it only if it is asked nicely.
             (process.terminate if engine == "horovod" else process.kill)()
             process.wait()
+
+
+def _forked_rank(run, folder, environment):
+    os.chdir(folder)
+    os.environ.update(environment)
+    import torch
+
+    torch.set_num_threads(1)
+    sys.exit(train_here(run))
+
+
+@contextmanager
+def forked(run, ranks):
+    """Ranks from a server that has imported torch: for tests that start them many times."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hpcdl.train.loop", "hpcdl.engines.join", "pytest"])
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    processes = [
+        context.Process(target=_forked_rank, args=(run, os.getcwd(), shared | {"RANK": str(rank)}))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
 
 
 def output(rank=0):

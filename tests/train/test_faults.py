@@ -19,6 +19,7 @@ from tests.train.harness import (
     TRAINER,
     difference,
     ended,
+    forked,
     launch,
     new_run,
     output,
@@ -28,27 +29,30 @@ from tests.train.harness import (
 )
 
 FAULTY = {"net": "tests.train.modules:Faulty", "max_iter": 20, "test_interval": 0, "snapshot": 5}
-KILLS = int(os.environ.get("KILLS", "4"))
+KILLS = int(os.environ.get("KILLS", "8"))
 
 
 def test_killed_at_random_moments_it_ends_bit_identical():
-    settings = SMALL | {"max_iter": 25 * KILLS, "snapshot": 3, "test_interval": 30, "test_iter": 1}
+    settings = SMALL | {
+        "max_iter": 150 + 8 * KILLS,
+        "snapshot": 3,
+        "test_interval": 30,
+        "test_iter": 1,
+    }
     unbroken, run = (new_run(name, settings, ranks=2, keep=2) for name in ("unbroken", "run"))
-    launch(TRAINER, 2, run=unbroken)
     moments = random.Random(1)
     for kill in range(KILLS):
-        target = snapshots.newest_iteration(run) + moments.randrange(1, 12)
-        with started(TRAINER, 2, run=run) as ranks:
-            wait_for(lambda target=target: snapshots.newest_iteration(run) >= target, ranks)
-            if kill % 2:
-                time.sleep(moments.uniform(0, 0.03))
-            else:  # while a snapshot is being written
-                while not any(run.snapshots.glob(".*.part")) and ranks[0].poll() is None:
-                    time.sleep(0.0002)
-            for rank in ranks:
-                rank.kill()
-    launch(TRAINER, 2, run=run)
-    assert "Resuming" in output()
+        target = snapshots.newest_iteration(run) + moments.randrange(1, 7)
+        with forked(run, 2) as ranks:  # leaving it sends SIGKILL
+            while snapshots.newest_iteration(run) < target or (
+                kill % 2 and not any(run.snapshots.glob(".*.part"))  # in mid-write
+            ):
+                assert ranks[0].is_alive()
+                time.sleep(0.0005)
+            time.sleep(0 if kill % 2 else moments.uniform(0, 0.02))
+    for each in (unbroken, run):
+        with forked(each, 2) as ranks:
+            assert [rank.join() or rank.exitcode for rank in ranks] == [0, 0]
     assert run.model.read_bytes() == unbroken.model.read_bytes()
     assert run.result()["test"] == unbroken.result()["test"]
     assert len(list(run.snapshots.iterdir())) == 2

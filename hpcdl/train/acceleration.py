@@ -1,0 +1,87 @@
+"""The solver's keys that change how fast a pass runs, applied to a net."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+
+import torch
+from torch import Tensor
+
+from hpcdl.config.solver import Solver
+from hpcdl.data.feed import Batch
+from hpcdl.errors import note, warn
+from hpcdl.nets.layer import Step
+from hpcdl.nets.module_net import ModuleNet
+from hpcdl.train.cuda_graphs import capture, obstacle
+from hpcdl.train.strategy import Objective, Task
+
+MEMORY_FORMATS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_format}
+
+
+def accelerated(task: Task) -> Task:
+    """Call before the weights get views or a history: their layout may change."""
+    net, solver, device = task.net, task.solver, task.engine.device
+    first = task.engine.rank == 0
+    objective: Objective = task.objective or net.loss
+    if solver.memory_format != "auto":
+        net.use_memory_format(MEMORY_FORMATS[solver.memory_format])
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = solver.cudnn_autotune
+    elif solver.ipex and ipex_matches():
+        _apply_ipex(task)
+    objective = in_precision(objective, solver, device)
+    if solver.precision == "bf16" and first and not has_bf16(device):
+        warn(f"this {device.type.upper()} has no bf16 instructions. Going on in fp32.")
+    if solver.compile:
+        net.compile_passes()
+    if solver.cuda_graphs and device.type == "cuda":
+        if not (reason := obstacle(task)):
+            objective = capture(net, objective, device)
+        elif first:
+            warn(f"cuda_graphs does not work with {reason}. Going on without.")
+    return replace(task, objective=objective)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 is in the hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def in_precision(objective: Objective, solver: Solver, device: torch.device) -> Objective:
+    is_mixed = solver.precision == "bf16" and has_bf16(device)
+    return partial(_in_bf16, objective, device) if is_mixed else objective
+
+
+def _in_bf16(
+    objective: Objective, device: torch.device, batch: Batch, step: Step, report: Sequence[str]
+) -> tuple[Tensor, Batch]:
+    """Weights, their gradients and the update stay in fp32."""
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+        loss, blobs = objective(batch, step, report)
+    return loss.float(), blobs
+
+
+def ipex_matches() -> bool:
+    """Asked of the packages' metadata, since beside another torch the import crashes."""
+    try:
+        version = metadata.version("intel-extension-for-pytorch")
+    except metadata.PackageNotFoundError:
+        return False
+    return version.split(".")[:2] == torch.__version__.split(".")[:2]
+
+
+def _apply_ipex(task: Task) -> None:
+    # The import puts IPEX's kernels in place of torch's, which is how Caffe's layers get them.
+    import intel_extension_for_pytorch as ipex
+
+    if isinstance(task.net, ModuleNet):
+        # Exchange, update and snapshots need each weight in its own shape, so none is packed.
+        ipex.disable_auto_channels_last()
+        module = task.net.module.train()
+        unused = torch.optim.SGD(module.parameters(), lr=0.0)  # it marks the module as training
+        ipex.optimize(module, optimizer=unused, inplace=True, weights_prepack=False)
+    if task.engine.rank == 0:
+        note(f"Using IPEX {ipex.__version__}.")
