@@ -31,9 +31,9 @@ def slurm_cluster(folder: Path) -> Iterator[Path]:
 
 
 def limit_links(commands: Path, mbit: int) -> None:
-    # A millisecond's worth: with a larger burst, short messages would pass unhindered.
+    # A larger burst would let short messages pass unhindered; a short queue would drop packets.
     burst_bytes = max(125 * mbit, 4000)
-    bucket = ["tbf", "rate", f"{mbit}mbit", "burst", str(burst_bytes), "latency", "10ms"]
+    bucket = ["tbf", "rate", f"{mbit}mbit", "burst", str(burst_bytes), "limit", "4mb"]
     for host in ("node01", "node02"):
         tc = ["tc", "qdisc", "replace", "dev", "eth0", "root", *bucket]
         subprocess.run([commands / "on", host, *tc], check=True)

@@ -100,7 +100,7 @@ def command(
         if nodes:
             folder = scaling.submit_study(plan, request)
         else:
-            folder = scaling.run_study(plan, request, hostfile)
+            folder = scaling.run_study(plan, request)
     _collect(folder, plan, wait=wait, min_efficiency=min_efficiency, as_json=as_json)
 
 

@@ -114,12 +114,11 @@ def submit_study(study: Study, request: Request) -> Path:
     return folder
 
 
-def run_study(study: Study, request: Request, hostfile: Path | None) -> Path:
+def run_study(study: Study, request: Request) -> Path:
     """One job after another, here. A failed one leaves a gap; Ctrl-C ends the study."""
     with _new_folder(study, request) as folder:
         for index, point in enumerate(_largest_first(study)):
             job, run = _job(study, point, folder, request), run_of(folder, point)
-            job.hostfile = str(hostfile) if hostfile else None
             spec = foreground.spec_here(job, ranks=point.count)
             here = sum(len(node.ranks) for node in spec.nodes if is_this_host(node.host.name))
             if index == 0 and here > (cpus := len(allowed_cpus())):
