@@ -97,10 +97,7 @@ def command(
         if dry_run:
             print("\n".join(scaling.scripts(plan, request)), end="")
             return
-        if nodes:
-            folder = scaling.submit_study(plan, request)
-        else:
-            folder = scaling.run_study(plan, request)
+        folder = (scaling.submit_study if nodes else scaling.run_study)(plan, request)
     _collect(folder, plan, wait=wait, min_efficiency=min_efficiency, as_json=as_json)
 
 
