@@ -132,26 +132,26 @@ def test_modules_a_venv_an_archive_and_a_before_script():
 
 
 def test_conda_is_activated_and_a_failure_to_is_named():
-    """conda itself is stood in for: only its `activate` function is used."""
-    hook = Path("conda/etc/profile.d/conda.sh")
-    hook.parent.mkdir(parents=True)
-    hook.write_text('conda() { [ "$1 $2" = "activate good" ] && export ACTIVE=$2; }')
-    conda = {"CONDA_EXE": str(Path("conda/bin/conda").absolute())}
-    hpcdl(*SUBMIT, "--conda", "good", "--wait", "--", *ECHO, env=conda)
-    assert echoed()[0]["environment"]["ACTIVE"] == "good"
-    done = hpcdl("submit", "--conda", "bad", "--wait", "--", "true", env=conda, status=1)
-    assert "conda activate bad" in done.stderr
+    require(shutil.which("conda"), "conda is not installed")
+    Path("env/conda-meta").mkdir(parents=True)
+    Path("env/conda-meta/history").touch()
+    hpcdl(*SUBMIT, "--conda", "./env", "--wait", "--", *ECHO)
+    assert echoed()[0]["environment"]["CONDA_PREFIX"] == str(Path("env").absolute())
+    done = hpcdl("submit", "--conda", "no-such-env", "--wait", "--", "true", status=1)
+    assert "conda activate no-such-env" in done.stderr
 
 
-def test_a_container_wraps_each_rank(monkeypatch):
-    """Debian has no Apptainer, so this checks the command line that it is given."""
-    Path("image.sif").touch()
-    Path("apptainer").write_text('#!/bin/sh\necho "$RANK $*"')
-    Path("apptainer").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
-    hpcdl(*SUBMIT, "--container", "image.sif", "--wait", "--", "inside", "x")
-    assert f"0 exec --no-eval --bind {Path.cwd()} " in log()
-    assert log().count(f"{Path('image.sif').absolute()} inside x") == 1
+def test_ranks_run_in_a_real_container_with_their_text_unchanged(monkeypatch):
+    require(shutil.which("apptainer") and os.geteuid() == 0, "needs Apptainer, and root")
+    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # as for a user; root would ask for them all
+    libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True).stdout.split()
+    for file in ["/bin/sh", *(word for word in libraries if word.startswith("/"))]:
+        Path(f"image{file}").parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, f"image{file}")
+    script = '[ ! -e /usr/bin/env ] && printf "%s|" "$RANK" "$A" "$0" >"$HPCDL_RUN_DIR/$RANK"'
+    text, flags = "$(id) 'a'", ["--container", "image", "--ranks-per-node", 2]
+    hpcdl(*SUBMIT, *flags, "--env", f"A={text}", "--wait", "--", "/bin/sh", "-c", script, text)
+    assert Path("run/1").read_text() == f"1|{text}|{text}|"
 
 
 def test_max_attempts_and_a_walltime_without_requeue():
