@@ -42,6 +42,8 @@ class Layer(nn.Module):
     top_is_scratch: bool = False
     # `forward` takes `overwrite=True`, when its first bottom is scratch that nothing else reads.
     can_overwrite: bool = False
+    # With `precision: bf16`, other layers are given float32 and compute in it.
+    takes_bf16: bool = False
 
     def __init__(self, spec: LayerSpec, shapes: Sequence[Shape], context: Context) -> None:
         super().__init__()

@@ -11,10 +11,13 @@ from hpcdl.config.net import NetDescription, Shape
 from hpcdl.errors import InputError, suggest
 from hpcdl.nets.layer import Context, Layer, Step, Tally
 from hpcdl.nets.net import Blobs, Net, Param
+from hpcdl.nets.randomness import SampleNoise
 from hpcdl.nets.wiring import Call, Wiring
 
 
 class LayeredNet(Net):
+    memory_format = torch.channels_last
+
     def __init__(
         self,
         description: NetDescription,
@@ -42,7 +45,7 @@ class LayeredNet(Net):
         for layer, wire in zip(layers, wiring.wires, strict=True):
             weights = layer.spec.settings.loss_weight or [float(layer.spec.type in LOSS_TYPES)]
             self._weighted |= {s: w for s, w in zip(wire.tops, weights, strict=False) if w}
-        self._schedules: dict[tuple[int, ...], tuple[list[Call], set[int]]] = {}
+        self._schedules: dict[object, tuple[list[Call], set[int]]] = {}
 
     @property
     def layers(self) -> list[Layer]:
@@ -52,6 +55,14 @@ class LayeredNet(Net):
         """Put in a layer with the same bottoms and tops. Updating `params` is the caller's job."""
         self.chain[index] = layer
         self._schedules.clear()
+
+    def compile_passes(self) -> None:
+        super().compile_passes()
+        for layer in self.layers:
+            if isinstance(noise := getattr(layer, "noise", None), SampleNoise):
+                # It reads the iteration, so every step would be compiled anew.
+                noise.like = torch.compiler.disable(noise.like)  # type: ignore[method-assign, no-untyped-call]
+        self._compiled = torch.compile(_run_calls)
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         return [(layer.name, layer) for layer in self.layers]
@@ -126,11 +137,12 @@ class LayeredNet(Net):
             raise InputError(f"the net has no blob '{name}'. {suggest(name, last)}") from None
 
     def _fill(self, inputs: Blobs, wanted: tuple[int, ...], step: Step | None) -> list[Any]:
-        if wanted not in self._schedules:
-            calls = self._wiring.schedule(self.layers, wanted)
+        mixed_on = next(filter(torch.is_autocast_enabled, ("cpu", "cuda")), None)
+        if (wanted, mixed_on) not in self._schedules:
+            calls = self._wiring.schedule(self.layers, wanted, mixed_on)
             read = {*wanted, *(slot for call in calls for slot in call.bottoms)}
-            self._schedules[wanted] = calls, read
-        calls, read = self._schedules[wanted]
+            self._schedules[wanted, mixed_on] = calls, read
+        calls, read = self._schedules[wanted, mixed_on]
         self._begin(step)
         values: list[Any] = [None] * len(self._wiring.names)
         for slot, name in enumerate(self.input_shapes):
@@ -138,23 +150,27 @@ class LayeredNet(Net):
                 if name not in inputs:
                     given = ", ".join(inputs) or "nothing"
                     raise InputError(f"the net needs the input '{name}', but was given {given}.")
-                values[slot] = _prepared(inputs[name])
-        for function, bottoms, tops, spent in calls:
-            result = function(*[values[slot] for slot in bottoms])
-            if isinstance(result, Tensor):
-                values[tops[0]] = result
-            else:
-                for slot, top in zip(tops, result, strict=False):
-                    values[slot] = top
-            for slot in spent:
-                values[slot] = None
-        return values
+                values[slot] = _prepared(inputs[name], self.memory_format)
+        return (self._compiled if self.is_compiled else _run_calls)(calls, values)
 
 
-def _prepared(blob: Tensor) -> Tensor:
+def _run_calls(calls: list[Call], values: list[Any]) -> list[Any]:
+    for function, bottoms, tops, spent in calls:
+        result = function(*[values[slot] for slot in bottoms])
+        if isinstance(result, Tensor):
+            values[tops[0]] = result
+        else:
+            for slot, top in zip(tops, result, strict=False):
+                values[slot] = top
+        for slot in spent:
+            values[slot] = None
+    return values
+
+
+def _prepared(blob: Tensor, layout: torch.memory_format) -> Tensor:
     """As in Caffe blobs are float32; but int64 stays, for indices too large for that."""
     if not isinstance(blob, Tensor):
         blob = torch.as_tensor(blob)
     if blob.dtype not in (torch.float32, torch.int64):
         blob = blob.float()
-    return blob.contiguous(memory_format=torch.channels_last) if blob.dim() == 4 else blob
+    return blob.contiguous(memory_format=layout) if blob.dim() == 4 else blob

@@ -25,6 +25,8 @@ class ModuleNet(Net):
     sample's, lets it be timed and inspected without data.
     """
 
+    memory_format = torch.contiguous_format  # modules may call .view()
+
     def __init__(self, name: str, module: nn.Module, shapes: dict[str, Shape], seed: int) -> None:
         super().__init__(seed)
         self.name = name
@@ -51,6 +53,10 @@ class ModuleNet(Net):
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         return list(self.module.named_children()) or [(self.name, self.module)]
+
+    def compile_passes(self) -> None:
+        super().compile_passes()
+        self._compiled = torch.compile(self.module.__call__)
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self.module.state_dict())
@@ -92,10 +98,13 @@ class ModuleNet(Net):
             torch.default_generator.manual_seed(seed)
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 torch.cuda.manual_seed(seed)
+        module = self._compiled if self.is_compiled else self.module
         if getattr(self.module, "takes_blobs", False):
-            result = self.module(dict(inputs))
+            result = module(dict(inputs))
         else:
-            result = self.module(inputs["data"].contiguous())  # modules may call .view()
+            data = inputs["data"]
+            layout = self.memory_format if data.dim() == 4 else torch.contiguous_format
+            result = module(data.contiguous(memory_format=layout))
         if isinstance(result, Mapping):
             return {**inputs, **result}
         blobs = {**inputs, "scores": result}

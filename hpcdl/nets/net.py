@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from hpcdl.config.net import Shape
@@ -40,6 +41,8 @@ class Net(nn.Module):
     outputs: list[str]  # the blobs that no layer reads, which is what Caffe logs
     params: list[Param]  # in the order of Caffe's solver history; a shared blob is here once
     warnings: tuple[str, ...] = ()  # about fields that have no effect, and assumed input shapes
+    memory_format: torch.memory_format  # of the images that its layers are given
+    is_compiled = False
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -79,6 +82,20 @@ class Net(nn.Module):
     def weights(self) -> dict[str, Tensor]:
         """All that a weights file holds, by its key there; detached, but not copied."""
         raise NotImplementedError
+
+    def use_memory_format(self, layout: torch.memory_format) -> None:
+        """Lay out images and 4-D weights so. The weights stay the same objects."""
+        self.memory_format = layout
+        for param in self.params:
+            if param.tensor.dim() == 4:
+                param.tensor.data = param.tensor.data.clone(memory_format=layout)
+
+    def compile_passes(self) -> None:
+        """From now on, run training passes through torch.compile, or eagerly where that fails."""
+        import torch._dynamo
+
+        torch._dynamo.config.suppress_errors = True
+        self.is_compiled = True
 
     def _begin(self, step: Step | None) -> None:
         """A caller who counts no steps still gets new dropout masks in each pass."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hpcdl.config.net import LayerSpec
@@ -38,8 +39,10 @@ class Wiring:
             self.last.update(zip(spec.tops, tops, strict=True))
             self.wires.append(Wire(bottoms, tops))
 
-    def schedule(self, layers: Sequence[Layer], wanted: Collection[int]) -> list[Call]:
-        """The calls that fill the `wanted` slots."""
+    def schedule(
+        self, layers: Sequence[Layer], wanted: Collection[int], mixed_on: str | None = None
+    ) -> list[Call]:
+        """The calls that fill the `wanted` slots. `mixed_on` is a device type under autocast."""
         needed = set(wanted)
         chosen: list[tuple[Layer, Wire, tuple[int, ...]]] = []
         for layer, wire in zip(reversed(layers), reversed(self.wires), strict=True):
@@ -56,10 +59,17 @@ class Wiring:
             function: Callable[..., Any] = layer
             if layer.can_overwrite and wire.bottoms[0] in private:
                 function = partial(layer, overwrite=True)
+            if mixed_on and not layer.takes_bf16:
+                function = partial(_in_float32, function, mixed_on)
             if not all(layer.spec.settings.propagate_down):
                 function = partial(_cut_gradients, function, layer.spec.settings.propagate_down)
             calls.append(Call(function, wire.bottoms, wire.tops, spent))
         return calls
+
+
+def _in_float32(function: Callable[..., Any], device_type: str, *bottoms: Tensor) -> Any:
+    with torch.autocast(device_type, enabled=False):
+        return function(*(x.float() if x.is_floating_point() else x for x in bottoms))
 
 
 def _cut_gradients(function: Callable[..., Any], passes: Sequence[bool], *bottoms: Tensor) -> Any:

@@ -58,6 +58,8 @@ class Function(Elementwise):
 
 @register_layer("ReLU")
 class ReLU(Layer):
+    takes_bf16 = True
+
     def setup(self, *shapes: Shape) -> list[Shape]:
         self.slope = self.spec.settings.relu_param.negative_slope
         self.can_overwrite = self.slope >= 0  # else the top's sign no longer tells the bottom's

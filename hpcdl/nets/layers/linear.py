@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpcdl.config.net import Shape
+from hpcdl.nets import winograd
 from hpcdl.nets.layer import Layer, register_layer
+from hpcdl.nets.products import is_eager_cpu_fp32, linear
 
 
 class Weighted(Layer):
@@ -70,6 +72,7 @@ class Windowed(Layer):
 class Convolution(Weighted, Windowed):
     bottom_counts = (1, None)
     transposed = False
+    takes_bf16 = True
 
     def setup(self, *shapes: Shape) -> list[Shape]:
         settings, shape = self.spec.settings.convolution_param, shapes[0]
@@ -87,6 +90,11 @@ class Convolution(Weighted, Windowed):
         batch = shape[: self.channel_axis]
         positions = math.prod(batch) * math.prod(shape[-self.rank :] if self.transposed else sizes)
         self.flops = 2 * self.weight.numel() * positions * len(shapes)
+        self.tile_rows = None
+        is_plain = self.rank == 2 and {*self.stride, *self.dilation} == {1} and not self.transposed
+        if is_plain and self.padding[0] < self.kernel[0]:
+            top = (math.prod(batch), outputs, *sizes)
+            self.tile_rows = winograd.tile_rows(tuple(self.weight.shape), top, self.groups)
         return [(*batch, outputs, *sizes)] * len(shapes)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor | list[Tensor]:
@@ -97,6 +105,10 @@ class Convolution(Weighted, Windowed):
         return [top.reshape(*batch, *top.shape[1:]) for top in tops]
 
     def convolve(self, x: Tensor) -> Tensor:
+        if self.tile_rows and self.weight.requires_grad and is_eager_cpu_fp32(x, self.weight):
+            tiling = (self.padding, self.groups, self.tile_rows)
+            top: Tensor = winograd.Convolve.apply(x, self.weight, self.bias, *tiling)  # type: ignore[no-untyped-call]
+            return top
         geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
         return torch.convolution(x, self.weight, self.bias, *geometry, self.groups)
 
@@ -121,6 +133,8 @@ class Im2col(Windowed):
 
 @register_layer("InnerProduct")
 class InnerProduct(Weighted):
+    takes_bf16 = True
+
     def setup(self, *shapes: Shape) -> list[Shape]:
         settings, shape = self.spec.settings.inner_product_param, shapes[0]
         self.first_axis = self.axis(settings.axis, shape)
@@ -132,7 +146,7 @@ class InnerProduct(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.t() if self.transposed else self.weight
-        return functional.linear(x.flatten(self.first_axis), weight, self.bias)
+        return linear(x.flatten(self.first_axis), weight, self.bias)
 
 
 @register_layer("Embed")

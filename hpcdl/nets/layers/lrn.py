@@ -1,6 +1,5 @@
 """Local response normalisation: y = x * (k + alpha * mean of x^2 over a window)^-beta."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,74 +17,113 @@ _SLICE_ELEMENTS_PER_THREAD = 1 << 16
 
 @register_layer("LRN")
 class LRN(Layer):
-    mixer: Tensor
-
     def setup(self, *shapes: Shape) -> list[Shape]:
         settings, shape = self.spec.settings.lrn_param, shapes[0]
         self.require(len(shape) == 4, f"it needs a bottom with 4 axes, not {shape}.")
         self.require(settings.local_size % 2, f"local_size must be odd, not {settings.local_size}.")
         self.across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
-        self.beta, self.radius = settings.beta, settings.local_size // 2
+        self.alpha, self.beta, self.size = settings.alpha, settings.beta, settings.local_size
         self.k = settings.k if self.across else 1.0
-        channels, size = shape[1], settings.local_size
-        if self.across:  # a banded matrix: one product sums every window
-            band = torch.ones(channels, channels).triu(-self.radius).tril(self.radius)
-            mixer = band * (settings.alpha / size)
-        else:
-            mixer = torch.full((channels, 1, size, size), settings.alpha / size**2)
-        self.register_buffer("mixer", mixer, persistent=False)
+        self.gain = settings.alpha / (self.size if self.across else self.size**2)
         return [shape]
 
-    def window_mean(self, x: Tensor) -> Tensor:
-        """Times alpha. Windows are symmetric, so this is its own adjoint."""
-        if self.across:
-            return (x.permute(0, 2, 3, 1) @ self.mixer).permute(0, 3, 1, 2)
-        return functional.conv2d(x, self.mixer, None, 1, self.radius, 1, x.shape[1])
-
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.mixer.dtype).contiguous(memory_format=torch.channels_last)
-        top: Tensor = _Normalize.apply(x, self.window_mean, self.k, self.beta)  # type: ignore[no-untyped-call]
-        return top
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if torch.compiler.is_compiling():
+            return self.by_formula(x)
+        last = x.contiguous(memory_format=torch.channels_last)
+        top: Tensor = _Normalize.apply(last, self)  # type: ignore[no-untyped-call]
+        return top if last is x else top.contiguous()
+
+    def by_formula(self, x: Tensor) -> Tensor:
+        """With PyTorch's own operators, which are slow unless a compiler fuses them."""
+        if self.across:
+            top: Tensor = functional.local_response_norm(
+                x, self.size, self.alpha, self.beta, self.k
+            )
+            return top
+        mean = functional.avg_pool2d(x * x, self.size, 1, self.size // 2)
+        return x * (1 + self.alpha * mean).pow(-self.beta)
 
 
-def _slices(*blobs: Tensor) -> Any:
+class _WindowSums:
+    """Sums over windows as additions of a padded buffer to itself, shifted.
+
+    Each addition is one long vector loop, and costs a fraction of a pooling or a banded product.
+    Fill `terms`, call `add_up`, read `sums`; both are (rows, height, width, channels).
+    """
+
+    def __init__(self, layer: LRN, like: Tensor) -> None:
+        rows, height, width, channels = like.shape
+        size, radius = layer.size, layer.size // 2
+        if layer.across:
+            shape = (rows, height, width, channels + size - 1)
+            shifts = [1]
+        else:
+            shape = (rows, height + size - 1, width + size - 1, channels)
+            shifts = [channels, shape[2] * channels]
+        source = like.new_zeros(shape).view(-1)
+        self.terms = source.as_strided(
+            like.shape, source.view(shape).stride(), radius * sum(shifts)
+        )
+        self._additions: list[tuple[Tensor, Tensor, Tensor]] = []
+        for shift in shifts if radius else []:
+            length = len(source) - (size - 1) * shift
+            total, *others = (source[i * shift : i * shift + length] for i in range(size))
+            source = like.new_empty(length)
+            for other in others:
+                self._additions.append((total, other, source))
+                total = source
+        self.sums = source.as_strided(like.shape, self.terms.stride())
+
+    def add_up(self) -> None:
+        for first, second, out in self._additions:
+            torch.add(first, second, out=out)
+
+
+def _slices(*blobs: Tensor) -> list[tuple[Tensor, ...]]:
+    """Parts of the batch, with the channels as the last axis."""
     first = blobs[0]
-    if not first.is_cpu:
-        return [blobs]
     elements = _SLICE_ELEMENTS_PER_THREAD * torch.get_num_threads()
-    rows = max(1, elements // first.shape[1:].numel())
-    return zip(*(torch.split(blob, rows) for blob in blobs), strict=True)
+    rows = max(1, elements // first.shape[1:].numel() if first.is_cpu else len(first))
+    return list(zip(*(torch.split(blob.permute(0, 2, 3, 1), rows) for blob in blobs), strict=True))
 
 
 def _inverse_power(scale: Tensor, beta: float, out: Tensor) -> Tensor:
-    if beta == 0.75:  # nearly always, and two square roots cost far less than pow
-        root = torch.rsqrt(scale, out=out)
-        return root.mul_(root.sqrt())
+    if beta == 0.75:  # nearly always, and two roots cost far less than pow
+        return torch.rsqrt(scale, out=out).rsqrt_().div_(scale)
     return torch.pow(scale, -beta, out=out)
 
 
 class _Normalize(torch.autograd.Function):
-    """Keeps the factor and the scale, where autograd would keep every intermediate."""
+    """Keeps only the scale, where autograd would keep every intermediate."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, window_mean: Callable[[Tensor], Tensor], k: float, beta: float
-    ) -> Tensor:
-        top, factors, scales = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x)
-        with torch.autocast(x.device.type, enabled=False):
-            for part, y, factor, scale in _slices(x, top, factors, scales):
-                torch.add(window_mean(torch.mul(part, part, out=y)), k, out=scale)
-                torch.mul(part, _inverse_power(scale, beta, factor), out=y)
-        ctx.save_for_backward(x, factors, scales)
-        ctx.window_mean, ctx.beta = window_mean, beta
+    def forward(ctx: Any, x: Tensor, layer: LRN) -> Tensor:
+        top, scales = torch.empty_like(x), torch.empty_like(x)
+        slices, zero = _slices(x, top, scales), x.new_zeros(())
+        window = _WindowSums(layer, slices[0][0])
+        for part, y, scale in slices:
+            rows = len(part)
+            torch.addcmul(zero, part, part, value=layer.gain, out=window.terms[:rows])
+            window.add_up()
+            torch.add(window.sums[:rows], layer.k, out=scale)
+            _inverse_power(scale, layer.beta, y).mul_(part)
+        ctx.save_for_backward(x, scales)
+        ctx.layer = layer
         return top
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor, None, None, None]:
-        x, factors, scales = ctx.saved_tensors
+    def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor, None]:
+        (x, scales), layer = ctx.saved_tensors, ctx.layer
         bottom_grad = torch.empty_like(x)
-        for part, factor, scale, dy, dx in _slices(x, factors, scales, top_grad, bottom_grad):
-            torch.mul(dy, factor, out=dx)
-            dx.addcmul_(part, ctx.window_mean((dx * part).div_(scale)), value=-2 * ctx.beta)
-        return bottom_grad, None, None, None
+        slices = _slices(x, scales, top_grad, bottom_grad)
+        window = _WindowSums(layer, slices[0][0])  # windows are symmetric: its own adjoint
+        for part, scale, dy, dx in slices:
+            rows = len(part)
+            _inverse_power(scale, layer.beta, dx).mul_(dy)
+            torch.mul(dx, part, out=window.terms[:rows]).div_(scale)
+            window.add_up()
+            dx.addcmul_(part, window.sums[:rows], value=-2 * layer.beta * layer.gain)
+        return bottom_grad, None

@@ -1,0 +1,133 @@
+"""A convolution's backward pass with about half the multiplications, on the CPU.
+
+Winograd's minimal filtering, along the height only: `rows` outputs of a kernel k high take
+rows + k - 1 one-row convolutions, in place of rows * k. Those still run in oneDNN. The forward
+pass stays direct, because its rounding decides ReLUs and the ties of max pooling.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from hpcdl.config.net import Shape
+
+_POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # with more of them, float32 loses too many digits
+_AT_ONE = _POINTS.index(1)
+_TILE_ROWS = {3: (4, 5), 5: (3, 4)}  # by kernel height
+_LEAST_SAVED_PER_ELEMENT = 200  # multiplications; below this, the transforms cost more
+_LEAST_MULTIPLICATIONS = 10**8  # of a forward pass; below this, the extra calls cost more
+_SLICE_ELEMENTS = 1 << 22  # bounds the temporaries
+
+
+@cache
+def _matrices(rows: int, kernel: int) -> tuple[Tensor, Tensor, Tensor]:
+    """What takes a tile's inputs, the kernel, and a tile's output gradients to the points."""
+    size = rows + kernel - 1
+
+    def powers(count: int) -> Tensor:
+        finite = [[point**power for power in range(count)] for point in _POINTS[: size - 1]]
+        return torch.tensor([*finite, [0] * (count - 1) + [1]], dtype=torch.float64, device="cpu")
+
+    return (
+        powers(size).inverse().t().float().contiguous(),
+        powers(kernel).float(),
+        powers(rows).float(),
+    )
+
+
+def tile_rows(weight: Shape, top: Shape, groups: int) -> int | None:
+    """The best tile for a convolution without stride or dilation, if any pays."""
+    outputs, inputs, height, width = weight
+    if height not in _TILE_ROWS or math.prod((*top, *weight[1:])) < _LEAST_MULTIPLICATIONS:
+        return None
+    cost, rows = min((math.ceil(top[2] / n) * (n + height - 1), n) for n in _TILE_ROWS[height])
+    saved = (height - cost / top[2]) * width * inputs * outputs / (inputs * groups + outputs)
+    return rows if saved >= _LEAST_SAVED_PER_ELEMENT else None
+
+
+def _tiles(matrix: Tensor, starts: range, height: int) -> list[tuple[Tensor, slice]]:
+    """Each tile's image rows, and its columns of `matrix`. Padding has neither."""
+    spans = [(start, max(start, 0), min(start + matrix.shape[1], height)) for start in starts]
+    return [(matrix[:, a - start : b - start], slice(a, b)) for start, a, b in spans]
+
+
+def _to_points(images: Tensor, matrix: Tensor, starts: range) -> Tensor:
+    """(N, C, H, W) -> for each point, (tiles, C, N, W) in channels_last."""
+    count, channels, height, width = images.shape
+    rows = images.permute(2, 0, 3, 1).contiguous().view(height, -1)
+    points = rows.new_empty(len(matrix), len(starts), rows.shape[1])
+    for tile, (columns, span) in enumerate(_tiles(matrix, starts, height)):
+        torch.mm(columns, rows[span], out=points[:, tile])
+    return points.view(len(matrix), len(starts), count, width, channels).permute(0, 1, 4, 2, 3)
+
+
+def _from_points(parts: list[Tensor], matrix: Tensor, starts: range, out: Tensor) -> None:
+    """The adjoint of `_to_points`."""
+    count, channels, height, width = out.shape
+    points = torch.stack([part.permute(0, 2, 3, 1) for part in parts]).flatten(2)
+    rows = points.new_zeros(height, points.shape[2])
+    for tile, (columns, span) in enumerate(_tiles(matrix, starts, height)):
+        rows[span].addmm_(columns.t(), points[:, tile])
+    out.copy_(rows.view(height, count, width, channels).permute(1, 3, 0, 2))
+
+
+class Convolve(torch.autograd.Function):
+    """`padding` must be less than the kernel's size, so that no tile is padding alone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        padding: Shape,
+        groups: int,
+        rows: int,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.geometry = padding, groups, rows
+        return torch.conv2d(x, weight, bias, 1, padding, 1, groups)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (padding, groups, rows) = ctx.saved_tensors, ctx.geometry
+        wants_x, _, wants_bias = ctx.needs_input_grad[:3]
+        of_inputs, of_kernel, of_outputs = _matrices(rows, weight.shape[2])
+        top_starts = range(0, top_grad.shape[2], rows)
+        starts = range(-padding[0], top_starts.stop - padding[0], rows)
+        # oneDNN misreads a grouped kernel unless even its axis of length 1 has the usual stride.
+        kernels = _to_points(weight, of_kernel, range(1)).transpose(1, 3)
+        strides = list(kernels.stride())
+        kernels = kernels.as_strided(kernels.shape, (*strides[:3], strides[1], strides[4]))
+        geometry = ((1, 1), (0, padding[1]), (1, 1), False, (0, 0), groups)
+        x_grad, weight_grad = torch.empty_like(x), torch.empty_like(weight)
+        kernel_grads: list[Tensor] = []
+        bias_grad = x.new_zeros(len(weight))
+        slices = math.ceil(max(x.numel(), top_grad.numel()) / _SLICE_ELEMENTS)
+        for part, dy, dx in zip(*(t.chunk(slices) for t in (x, top_grad, x_grad)), strict=True):
+            inputs, outputs = (
+                _to_points(part, of_inputs, starts),
+                _to_points(dy, of_outputs, top_starts),
+            )
+            # At the point 1, the output gradients are summed over a tile: that gives the bias's.
+            found = [
+                torch.ops.aten.convolution_backward(
+                    *tensors, [len(weight)], *geometry, (wants_x, True, point == _AT_ONE)
+                )
+                for point, tensors in enumerate(zip(outputs, inputs, kernels, strict=True))
+            ]
+            input_grads, grads, bias_grads = map(list, zip(*found, strict=True))
+            bias_grad += bias_grads[_AT_ONE]
+            if kernel_grads:
+                torch._foreach_add_(kernel_grads, grads)
+            kernel_grads = kernel_grads or grads
+            if wants_x:
+                _from_points(input_grads, of_inputs, starts, dx)
+        _from_points([g.transpose(0, 2) for g in kernel_grads], of_kernel, range(1), weight_grad)
+        grads_in_order = x_grad if wants_x else None, weight_grad, bias_grad if wants_bias else None
+        return *grads_in_order, None, None, None
