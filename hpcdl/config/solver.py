@@ -53,6 +53,14 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
     gradient_compression: Literal["none", "fp16"] = "none"
     max_staleness: Count | None = None  # async; None: 4 updates for each worker
 
+    # For speed: see SPEED_KEYS.
+    precision: Literal["fp32", "bf16"] = "fp32"
+    memory_format: Literal["auto", "channels_last", "contiguous"] = "auto"
+    compile: bool = False
+    ipex: bool = True  # if it is installed, and made for this torch
+    cudnn_autotune: bool = False
+    cuda_graphs: bool = False
+
     lr_policy: LrPolicy = "fixed"
     gamma: float = 0.0
     power: float = 0.0
@@ -106,6 +114,9 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
             return "epochs", "epochs and max_iter are both given. Keep one."
         return None
 
+
+# Keys that change how a step is computed, and not what it computes beyond rounding.
+SPEED_KEYS = ("precision", "memory_format", "compile", "ipex", "cudnn_autotune", "cuda_graphs")
 
 # Keys that change nothing here, and what happens instead.
 IDLE_KEYS = {

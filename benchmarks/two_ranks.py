@@ -1,0 +1,49 @@
+"""Two one-core ranks: weak-scaling efficiency, and throughput against torchrun with plain DDP.
+
+    python benchmarks/two_ranks.py PLAIN_SCRIPT [--engines torch horovod] [--hybrid]
+
+Run it on two cores (`taskset -c 0,1`). step_speed.py describes PLAIN_SCRIPT.
+"""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+from side_by_side import NETS, Figures, alternate, hpcdl_time, plain_arguments, run
+
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1")
+
+
+def plain_ddp(script: Path, net: str) -> Figures:
+    return run(*TORCHRUN, "--nproc-per-node", 2, script, *plain_arguments(net), threads=1).report()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("plain", type=Path)
+    parser.add_argument("--engines", nargs="+", default=["torch", "horovod"])
+    parser.add_argument("--hybrid", action="store_true", help="add --parallel hybrid")
+    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    print("| Net, batch a rank | Program | ms a step | Efficiency | Against DDP |")
+    print("|---|---|---|---|---|")
+    for net in arguments.nets:
+        timed = partial(hpcdl_time, net, threads=1)
+        contenders = {"one rank": timed, "plain DDP": partial(plain_ddp, arguments.plain, net)}
+        for engine in arguments.engines:
+            two = partial(timed, "--ranks", 2, "--engine", engine)
+            contenders[engine] = two
+            if arguments.hybrid:
+                contenders[f"{engine}, hybrid"] = partial(two, "--parallel", "hybrid")
+        step_ms = {k: v["step_ms"] for k, v in alternate(contenders, arguments.rounds).items()}
+        for name, ours in step_ms.items():
+            ratios = f"{step_ms['one rank'] / ours:.0%} | {step_ms['plain DDP'] / ours:.2f}"
+            ratios = "|" if name in ("one rank", "plain DDP") else ratios
+            print(f"| {net}, {NETS[net][0]} | {name} | {ours:.1f} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
