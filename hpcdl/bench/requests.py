@@ -71,11 +71,12 @@ def plan_timing(
         values = _default_solver(overrides)
     if not net.factory:
         description = describe(net)
-        shapes, assumptions = assume_inputs(description, shapes)
+        inputs = assume_inputs(description, shapes)
+        shapes = inputs.shapes
         for message in description.warnings:
             warn(message)
-        for message in assumptions:
-            note(message)
+        if notice := inputs.notice():
+            note(notice)
     return Timing(
         net=net,
         shapes=shapes,

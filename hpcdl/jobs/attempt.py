@@ -88,7 +88,7 @@ def exit_status(end: AttemptEnd) -> int:
 def _take_lease(run: RunDir, spec: LaunchSpec | None) -> leases.Lease:
     if spec is None:
         return leases.take_lease(run)
-    hosts = tuple(node.host.name for node in spec.nodes)
+    hosts = tuple(dict.fromkeys(node.host.name for node in spec.nodes))
     return leases.take_lease(run, deadline=spec.deadline, hosts=hosts, ranks=spec.size)
 
 
