@@ -18,9 +18,14 @@ install: .venv/.installed
 demo: install
 	$(BIN)/hpcdl train --solver lenet_solver.yaml --ranks 2
 
-# Cluster tests mostly wait for their schedulers, so there are more workers than cores.
+# The tests that run against a clock mostly wait, so they go together, and apart from the rest.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(TESTS)
+ifdef TESTS
+	$(BIN)/pytest $(TESTS)
+else
+	$(BIN)/pytest -m clocked --numprocesses 5 --dist load --maxschedchunk 1
+	$(BIN)/pytest -m 'not clocked' --numprocesses 3 --dist worksteal
+endif
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -11,7 +11,7 @@ from hpcdl.bench.requests import Timing
 from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Layer
-from hpcdl.train.exchange import _group as buckets_of
+from hpcdl.train.exchange import buckets_of
 from hpcdl.train.splitting import splittable
 from hpcdl.train.weights import learnable
 

@@ -67,7 +67,7 @@ class GradientExchange:
     def __init__(
         self, engine: Engine, weights: Sequence[Weight], *, scalars: int, fp16: bool = False
     ) -> None:
-        groups = list(_group(weights[::-1]))
+        groups = list(buckets_of(weights[::-1]))
         # The step's losses and the wish to stop ride in the last bucket, if it is fit for them.
         rides = groups and not fp16 and _can_carry_scalars(groups[-1])
         last = _Bucket(engine, groups.pop() if rides else [], extra=scalars)
@@ -109,7 +109,7 @@ class GradientExchange:
             self._next += 1
 
 
-def _group(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
+def buckets_of(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
     group: list[Weight] = []
     room = _FIRST_BUCKET_BYTES
     for weight in weights:

@@ -215,6 +215,7 @@ def test_a_submitit_function_returns_its_result_on_sge(sge):
 
 
 @pytest.mark.slurm
+@pytest.mark.clocked
 def test_doctor_names_a_slow_node_and_a_broken_one(monkeypatch):
     with started("slurm", NODES=3, SLURM_EXTRA_CONF="SrunPortRange=50000-50999") as cluster:
         cluster.use(monkeypatch)

@@ -42,6 +42,7 @@ def test_a_job_a_sweep_and_a_follower(fake, scheduler):
 
 
 @both
+@pytest.mark.clocked
 def test_a_script_outlives_its_walltime(fake, scheduler):
     fake(scheduler)
     hpcdl(*SUBMIT, "--requeue", "--time", "12s", "--grace", 4, "--wait", "--", *COUNTER, 80)

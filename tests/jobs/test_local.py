@@ -154,6 +154,7 @@ def test_ranks_run_in_a_real_container_with_their_text_unchanged(monkeypatch):
     assert Path("run/1").read_text() == f"1|{text}|{text}|"
 
 
+@pytest.mark.clocked
 def test_max_attempts_and_a_walltime_without_requeue():
     hpcdl(
         *SUBMIT, "--requeue", "--max-attempts", 3, "--wait", "--", "sh", "-c", "exit 75", status=1
@@ -199,6 +200,7 @@ def test_two_jobs_never_write_one_run_directory():
     assert [end["state"] for end in ends()] == ["cancelled", "completed"]
 
 
+@pytest.mark.clocked
 def test_a_submitit_checkpointable_is_continued():
     import time
 

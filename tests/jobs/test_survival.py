@@ -9,6 +9,8 @@ from tests.clusters.fixtures import DAEMONS, started
 from tests.jobs.helpers import COUNTER, ends, log, tiny_solver, wait_for_log
 from tests.support import eventually, hpcdl, hpcdl_json
 
+pytestmark = pytest.mark.clocked
+
 SUBMIT = ["submit", "--run-dir", "run"]
 SCHEDULERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in DAEMONS]
 

@@ -156,6 +156,7 @@ def test_a_hostfile_s_hosts_are_reached_by_real_ssh(slurm, tmp_path):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("fault", ["killed", "stopped"])
+@pytest.mark.clocked
 def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, fault):
     flags = ["--ranks", 2, "--engine", engine, "--stall-timeout", 25 if fault == "stopped" else 0]
     supervisor = start("train", "--run-dir", "run", "--solver", tiny_solver(10**7), *flags)
@@ -178,6 +179,7 @@ def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, f
     assert why["host"] == os.uname().nodename
 
 
+@pytest.mark.clocked
 def test_the_rank_that_hangs_is_told_from_those_that_wait_for_it():
     Path("hang.py").write_text(
         "import time, torch.distributed as dist\ndist.init_process_group('gloo')\n"
@@ -210,6 +212,7 @@ def test_why_gives_the_first_rank_s_last_error(failure, cause, words):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("victim", ["supervisor", "group"])
+@pytest.mark.clocked
 def test_no_rank_outlives_a_killed_supervisor(engine, victim):
     command = ["sh", "-c", "trap '' TERM HUP; setsid sleep 600 & echo up; sleep 600"]
     line = [*HPCDL, *RUN, "--ranks-per-node", "2", "--engine", engine, "--", *command]
@@ -224,6 +227,7 @@ def test_no_rank_outlives_a_killed_supervisor(engine, victim):
     assert [end["cause"] for end in ends()] == ["lost", "completed"]
 
 
+@pytest.mark.clocked
 def test_a_signal_is_forwarded_and_a_long_checkpoint_is_waited_for(start):
     # Rank 1 has no handler and dies at once; rank 0 saves for longer than torchrun allows.
     script = (

@@ -11,8 +11,6 @@ from playwright.sync_api import expect, sync_playwright
 from tests.report.samples import add, add_steps, copies, end_run, make_run
 from tests.support import HPCDL, hpcdl, require
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 PATIENCE_MS = 120_000
 FLAGS = [
     "--disable-gpu",

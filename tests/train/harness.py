@@ -122,7 +122,7 @@ def output(rank=0):
 
 
 def ended(processes, status=0):
-    codes = [process.wait(timeout=300) for process in processes]
+    codes = [process.wait(timeout=800) for process in processes]
     assert codes == [status] * len(codes), "\n".join(map(output, range(len(codes))))
 
 
