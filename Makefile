@@ -5,10 +5,11 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
+# compileall, because pip does not compile an editable package.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[horovod]'
-	$(BIN)/python -m compileall -q hpcdl  # pip does this for all but an editable package
+	$(BIN)/python -m compileall -q hpcdl
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

@@ -93,7 +93,8 @@ def unpack_archive(archive: Path, folder: Path) -> dict[str, str]:
         else:
             with tarfile.open(archive) as tar:
                 # Not "data": that refuses the absolute link to Python which a venv has.
-                tar.extractall(folder, filter="tar")
+                tar.extraction_filter = getattr(tarfile, "tar_filter", None)  # from 3.10.12
+                tar.extractall(folder)
     except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
         raise HpcdlError(f"cannot unpack {archive} into {folder}: {error}") from None
     entries = list(folder.iterdir())

@@ -104,3 +104,14 @@ def test_status_and_cancel_over_a_thousand_runs_make_one_query_each(fake):
     done = hpcdl("status", "r5", "--json")
     assert json.loads(done.stdout)["state"] == "unknown"
     assert "LSF is down" in done.stderr
+
+
+@pytest.mark.clocked
+def test_waiting_asks_the_scheduler_ever_less_often(fake):
+    cluster = fake("lsf")
+    Path("run").mkdir()
+    Path("run/run.json").write_text('{"format": 1, "site": {"poll_seconds": 1}}')
+    Path("run/job.json").write_text('{"format": 1, "scheduler": "lsf", "job_id": "7"}')
+    (cluster.folder / "7.json").write_text('{"state": "waiting"}')
+    assert "still not over" in hpcdl("wait", "run", "--timeout", 12, status=1).stderr
+    assert 2 <= len((cluster.folder / "calls").read_text().split()) <= 5  # at 0, 1, 2.5, 4.75, 8 s
