@@ -51,7 +51,7 @@ def train_steps(net: str, data: Path, folder: Path) -> Figures:
     """The median over display intervals of the mean step, leaving out the first interval."""
     batch, steps = NETS[net]
     settings = {"data.train": data, "data.test": data, "batch_size": batch, "base_lr": 1e-4}
-    settings |= {"max_iter": 4 * (steps // 2), "display": steps // 2, "test_interval": 0}
+    settings |= {"max_iter": 4 * steps, "display": steps, "test_interval": 0}
     settings |= {"test_iter": 1, "test_batch_size": 1}
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as name:

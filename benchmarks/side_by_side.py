@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 HPCDL = (sys.executable, "-m", "hpcdl")
 CORES = len(os.sched_getaffinity(0))
 # Each net's batch for one rank, and the steps to time.
-NETS = {"lenet": (64, 150), "cifar10_full": (100, 25), "alexnet": (32, 4)}
+NETS = {"lenet": (64, 100), "cifar10_full": (100, 16), "alexnet": (32, 3)}
 
 Figures = dict[str, float]
 

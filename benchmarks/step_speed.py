@@ -20,8 +20,11 @@ from hpcdl.config.bundled import bundled
 
 SAMPLES = {"lenet": (1, 28, 28), "cifar10_full": (3, 32, 32), "alexnet": (3, 227, 227)}
 COMPILED = """
-import runpy, sys, torch
-script = runpy.run_path(sys.argv.pop(1))
+import importlib, pathlib, sys, torch
+path = pathlib.Path(sys.argv.pop(1))
+sys.path.append(str(path.parent))
+sys.dont_write_bytecode = True
+script = vars(importlib.import_module(path.stem))
 for name, (build, *rest) in script["NETS"].items():
     script["NETS"][name] = (lambda build=build: torch.compile(build()), *rest)
 script["main"]()
@@ -40,7 +43,9 @@ def caffe_time(caffe_bin: Path, net: str) -> Figures:
     )
     with tempfile.NamedTemporaryFile("w", suffix=".prototxt") as file:
         print(inputs, *layers, file=file, flush=True)
-        done = run(caffe_bin / "caffe", "time", "-model", file.name, "-iterations", steps // 2)
+        done = run(
+            caffe_bin / "caffe", "time", "-model", file.name, "-iterations", max(steps // 2, 2)
+        )
     (step_ms,) = re.findall(r"Average Forward-Backward: ([\d.]+)", done.stderr)
     return {"step_ms": float(step_ms), "peak_mb": done.peak_mb}
 

@@ -36,6 +36,8 @@ class HorovodEngine(Engine):
         # Gradients arrive in buckets already. Horovod would merge them by their timing, which
         # changes the order of additions from run to run.
         os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+        # Its thread polls MPI for the other ranks, on a core that this rank computes on.
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         self._hvd = hvd = import_horovod()
         hvd.init()
         if hvd.size() != position.size:

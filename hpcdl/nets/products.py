@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-_LEAST_WEIGHTS = 1 << 18  # below this, the dearer call costs more than the kernel saves
+_LEAST_WEIGHTS = 1 << 20  # below this, the dearer call costs more than the kernel saves
 
 
 @cache

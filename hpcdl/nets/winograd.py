@@ -18,8 +18,8 @@ from hpcdl.config.net import Shape
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # with more of them, float32 loses too many digits
 _AT_ONE = _POINTS.index(1)
 _TILE_ROWS = {3: (4, 5), 5: (3, 4)}  # by kernel height
-_LEAST_SAVED_PER_ELEMENT = 200  # multiplications; below this, the transforms cost more
-_LEAST_MULTIPLICATIONS = 10**8  # of a forward pass; below this, the extra calls cost more
+_LEAST_SAVED_PER_ELEMENT = 300  # multiplications; below this, the transforms cost more
+_LEAST_MULTIPLICATIONS = 10**9  # of a forward pass; below this, the extra calls cost more
 _SLICE_ELEMENTS = 1 << 22  # bounds the temporaries
 
 

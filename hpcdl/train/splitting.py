@@ -114,7 +114,7 @@ class _Part:
         return isinstance(self._layer, Convolution) and top.dim() == 4
 
     def _vectors(self, x: Tensor) -> Tensor:
-        return x.flatten(self._layer.first_axis) if isinstance(self._layer, InnerProduct) else x
+        return self._layer.vectors(x) if isinstance(self._layer, InnerProduct) else x
 
     def _linear(self, x: Tensor) -> Tensor:
         return multiply(x, self.blobs["weight"], self.blobs.get("bias"))

@@ -53,14 +53,14 @@ def test_onednn_linear_equals_torchs(rows, inputs, outputs, transposed):
         assert_alike(ours, theirs, (x, stored, bias))
 
 
-@pytest.mark.parametrize(("model", "batch"), [("lenet", 64), ("cifar10_full", 30), ("alexnet", 2)])
+@pytest.mark.parametrize(("model", "batch"), [("cifar10_full", 30), ("alexnet", 7)])
 def test_the_bundled_nets_layers_equal_stock_ones(model, batch):
     torch.manual_seed(0)
     source = model_source(model, "TRAIN")
     sample = build_net(source, device="meta").input_shapes["data"][1:]
     net = build_net(source, {"data": (batch, *sample), "label": (batch,)})
     tiled = [layer for layer in net.layers if getattr(layer, "tile_rows", None)]
-    assert tiled
+    assert bool(tiled) == (model == "alexnet")
     for layer in (*tiled, *(layer for layer in net.layers if isinstance(layer, LRN))):
         x = 50 * torch.randn(layer.bottom_shapes[0]).to(memory_format=torch.channels_last)
         ours = layer(x.requires_grad_())

@@ -146,7 +146,26 @@ class InnerProduct(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.t() if self.transposed else self.weight
-        return linear(x.flatten(self.first_axis), weight, self.bias)
+        return linear(self.vectors(x), weight, self.bias)
+
+    def vectors(self, x: Tensor) -> Tensor:
+        if self.first_axis < 3 and x.dim() == 4 and x.requires_grad and not x.is_contiguous():
+            flat: Tensor = _FlattenImages.apply(x, self.first_axis)  # type: ignore[no-untyped-call]
+            return flat
+        return x.flatten(self.first_axis)
+
+
+class _FlattenImages(torch.autograd.Function):
+    """Gives the gradient back in channels_last: in the other layout, pooling's is far slower."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, first_axis: int) -> Tensor:
+        ctx.shape = x.shape
+        return x.flatten(first_axis)
+
+    @staticmethod
+    def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor, None]:
+        return top_grad.reshape(ctx.shape).contiguous(memory_format=torch.channels_last), None
 
 
 @register_layer("Embed")

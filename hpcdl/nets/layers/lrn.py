@@ -38,12 +38,9 @@ class LRN(Layer):
     def by_formula(self, x: Tensor) -> Tensor:
         """With PyTorch's own operators, which are slow unless a compiler fuses them."""
         if self.across:
-            top: Tensor = functional.local_response_norm(
-                x, self.size, self.alpha, self.beta, self.k
-            )
-            return top
+            return functional.local_response_norm(x, self.size, self.alpha, self.beta, self.k)
         mean = functional.avg_pool2d(x * x, self.size, 1, self.size // 2)
-        return x * (1 + self.alpha * mean).pow(-self.beta)
+        return torch.mul(x, torch.pow(1 + self.alpha * mean, -self.beta))
 
 
 class _WindowSums:
