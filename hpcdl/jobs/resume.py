@@ -50,7 +50,7 @@ def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
     followers = [other for other in known_runs() if str(run.path) in _after(other)]
     for status in statuses(followers):
         if status.state == "pending" and status.job_id:
-            replace_job(status.run)
+            replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
             scheduler_named(status.scheduler).cancel([status.job_id])
 
 
