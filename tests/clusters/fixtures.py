@@ -5,13 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from tests.support import require
+from tests.support import eventually, require
 
 HERE = Path(__file__).parent
 DAEMONS = {"slurm": "/usr/sbin/slurmctld", "sge": "/usr/sbin/sge_qmaster"}
@@ -50,6 +50,7 @@ class Cluster:
     def clear(self):
         if jobs := self.queued():
             self.run(*(["scancel"] if self.scheduler == "slurm" else ["qdel"]), *jobs, check=False)
+            eventually(lambda: not self.queued())  # else the next test's job has fewer nodes
 
 
 @contextmanager
@@ -70,8 +71,6 @@ def started(scheduler, **settings):
 @pytest.fixture(scope="session")
 def running_clusters():
     """Each worker starts a cluster when it first needs one, and keeps it."""
-    from contextlib import ExitStack
-
     with ExitStack() as stack:
         clusters = {}
 

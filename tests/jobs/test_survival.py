@@ -16,11 +16,12 @@ SCHEDULERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in D
 
 
 def test_a_training_of_three_walltimes_equals_an_unbroken_one(cluster):
-    # 400 steps of 16,000 x 4 bytes each way cannot cross this link in two walltimes.
+    # 400 steps of 51 kB cannot cross this link in two walltimes. Whole nodes, or Grid Engine
+    # may put both slots on one.
     solver, link = tiny_solver(400), "dev eth0 root tbf rate 2700kbit burst 16kb latency 2s"
     cluster.on("node02", "tc", "qdisc", "add", *link.split())
     try:
-        flags = ["--nodes", 2, "--engine", "torch", "--solver", solver, "--time", "35s"]
+        flags = ["--nodes", 2, "--cpu", "--engine", "torch", "--solver", solver, "--time", "35s"]
         hpcdl(*SUBMIT, *flags, "--grace", 8, "--wait")
     finally:
         cluster.on("node02", "tc", "qdisc", "del", "dev", "eth0", "root")
