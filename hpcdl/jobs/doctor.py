@@ -89,10 +89,10 @@ def _horovod() -> Finding:
         return Finding("Horovod", level, f"{problem}. `hpcdl setup horovod` builds it.")
     permissive = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     permissive |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
-    size = "import horovod.torch as hvd; hvd.init(); print('size', hvd.size())"
+    size = "import horovod.torch as hvd; hvd.init(); print(f'size {hvd.size()}.')"
     mpirun = find_mpirun() or "mpirun"
     reply = _run([mpirun, "-n", "2", sys.executable, "-c", size], {**os.environ, **permissive})
-    if reply.stdout.split().count("2") == 2:
+    if reply.stdout.count("size 2.") == 2:
         return Finding("Horovod", "ok", f"{_version('horovod')}; two ranks met under {mpirun}")
     cause = _last_line(reply) if reply.returncode else "each rank thinks that it is alone"
     return Finding("Horovod", "problem", f"under {mpirun}: {cause}. Use the MPI it was built for.")

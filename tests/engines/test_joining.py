@@ -17,7 +17,8 @@ from tests.train.harness import free_port, launch, output
 RANKS = """
 from hpcdl.engines.join import joined
 with joined() as engine:
-    print(engine.name, engine.gather_numbers(engine.rank + 1), engine.share({"from": engine.rank}))
+    numbers, shared = engine.gather_numbers(engine.rank + 1), engine.share({"from": engine.rank})
+    print(f"{engine.name} {numbers} {shared}")  # one write, or the ranks' words interleave
 """
 ANSWER = "[1.0, 2.0] {'from': 0}"
 

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 import hpcdl as api
 from hpcdl.errors import InputError
 from hpcdl.jobs import stage
+from hpcdl.launch.network import free_port
 from tests.jobs.helpers import COUNTER, ECHO, echoed, ends, tiny_solver, wait_for_log
 from tests.jobs.test_script import SHELL_TEXT
 from tests.support import hpcdl, hpcdl_json, require
@@ -177,6 +178,18 @@ def test_an_attempt_without_progress_ends_it_and_resume_keeps_the_global_batch()
     hpcdl("resume", "run", "--ranks-per-node", 1, "--time", "5m", "--wait")
     assert json.loads(Path("run/run.json").read_text())["training"]["global_batch"] == 32
     assert json.loads(Path("run/result.json").read_text())["iterations"] == 30
+
+
+def test_train_keeps_a_run_under_torchrun_and_as_a_job_s_command():
+    train = ["-m", "hpcdl", "train", "--solver", tiny_solver(5)]
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port("127.0.0.1"))]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+    subprocess.run([*torchrun, *train, "--run-dir", "foreign"], check=True)
+    assert hpcdl_json("status", "foreign")["state"] == "completed"
+    flags = ["--ranks-per-node", 2, "--engine", "torch", "--wait"]
+    hpcdl(*SUBMIT, *flags, "--", sys.executable, *train)
+    weights = [Path(run, "model.safetensors").read_bytes() for run in ("run", "foreign")]
+    assert weights[0] == weights[1]
 
 
 def test_a_solver_sweep_sets_each_value():
