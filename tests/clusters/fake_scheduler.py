@@ -34,7 +34,12 @@ def directives(script, prefix):
 
 
 def on(host, command):
-    return [os.environ["FAKE_ON"], host, *command] if "FAKE_ON" in os.environ else command
+    """On a test cluster's host, but outside its PID namespace, from which no other is in reach."""
+    if not (cluster := os.environ.get("FAKE_ON")):
+        return command
+    init = Path(cluster, "hosts", f"{host}.pid").read_text().strip()
+    names = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', f"{cluster}/etc/hosts"]
+    return ["nsenter", "-t", init, "-u", "-n", "unshare", "-m", *names, *command]
 
 
 def jobs():

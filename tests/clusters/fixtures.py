@@ -116,7 +116,7 @@ def fake(tmp_path_factory, monkeypatch):
             program.chmod(0o755)
         found = Cluster(scheduler, folder).use(monkeypatch)
         if on:
-            monkeypatch.setenv("FAKE_ON", str(on.folder / "bin" / "on"))
+            monkeypatch.setenv("FAKE_ON", str(on.folder))
         else:  # so that nothing looks the invented host names up
             (folder / "site.yaml").write_text(f"scheduler: {scheduler}\ninterface: lo\n{site}")
             monkeypatch.setenv("HPCDL_SITE", str(folder / "site.yaml"))

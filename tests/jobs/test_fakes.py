@@ -21,12 +21,12 @@ def test_sixty_four_lsf_hosts_give_the_right_hostfile(fake):
 
 @pytest.mark.slurm
 @pytest.mark.horovod
-def test_lsf_runs_the_default_timing_job_through_mpirun_and_blaunch(slurm, fake):
+def test_lsf_runs_a_timing_job_through_mpirun_and_blaunch(slurm, fake):
     fake("lsf", on=slurm)  # which only lends its hosts
-    done = hpcdl("submit", "--run-dir", "run", "--nodes", 2, "--cpu", "--wait")
-    assert "15-minute" in done.stderr
+    timing = ["hpcdl", "time", "--model", "lenet", "--iterations", 3]
+    hpcdl("submit", "--run-dir", "run", "--nodes", 2, "--cpu", "--wait", "--", *timing)
     assert "2 ranks on 2 nodes, engine horovod" in log()
-    assert "fc8" in log()
+    assert "ip2" in log()
 
 
 @both

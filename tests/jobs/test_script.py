@@ -90,6 +90,8 @@ def test_sixty_four_whole_nodes_on_lsf():
     done = hpcdl("submit", "--scheduler", "lsf", "--nodes", 64, "--cpu", "--dry-run")
     found = directives(done.stdout)
     assert {'-n 64 -R "span[ptile=1]"', "-x", "-W 0:15"} <= set(found)
+    assert "15-minute" in done.stderr
+    assert "hpcdl time --model alexnet" in done.stdout
 
 
 @pytest.mark.parametrize(
