@@ -1,7 +1,7 @@
 """What a job does about itself: `python -m hpcdl.jobs.recovery RUN [ATTEMPT ADDRESS PORT]`.
 
-With RUN alone it queues a successor, for a scheduler that cannot requeue. The rest is given by
-an agent that has lost its supervisor, and asks whether the first node went down with it.
+With RUN alone it queues a successor, where the scheduler cannot requeue. The rest is given when
+an agent has lost its supervisor, and asks whether the first node went down with it.
 """
 
 import sys
@@ -11,6 +11,7 @@ from pathlib import Path
 from hpcdl.errors import HpcdlError, reported_errors, warn
 from hpcdl.jobs.job import read_job
 from hpcdl.jobs.resume import replace_job
+from hpcdl.jobs.status import statuses
 from hpcdl.launch.channel import host_answers
 from hpcdl.runs import leases
 from hpcdl.runs.attempts import AttemptEnd, read_ends, record_end
@@ -19,6 +20,7 @@ from hpcdl.runs.submissions import is_cancelled, read_submission
 from hpcdl.schedulers.registry import scheduler_named
 
 SILENT_SECONDS = 30.0
+_PROBES = 4
 
 
 def after_node_failure(run: RunDir, end: AttemptEnd) -> None:
@@ -57,12 +59,16 @@ def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
 def main(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
-        replace_job(run)
+        [status] = statuses([run])
+        if "cancelled" not in (status.state, status.entry and status.entry.state):  # as by qdel
+            replace_job(run)
         return
-    time.sleep(1)  # a node on its way down may still answer
-    lease = leases.newest_lease(run)
-    if lease and lease.attempt == int(attempt) and not host_answers(address, int(port)):
-        _first_node_failed(run, lease)
+    for _ in range(_PROBES):  # a node on its way down may still answer
+        time.sleep(1)
+        lease = leases.newest_lease(run)
+        if lease and lease.attempt == int(attempt) and not host_answers(address, int(port)):
+            _first_node_failed(run, lease)
+            return
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -139,15 +138,15 @@ def main(ticket_file: str, identity: str) -> None:
     hardware = f"{machine_id()} {sorted(allowed_cpus())}"
     host = os.uname().nodename
     agent.channel.send("hello", token=ticket["token"], index=index, hardware=hardware, host=host)
+    if ticket["recovery"] and index == ticket["deputy"]:
+        # Left to the guard: if the first node goes down, the launcher may kill us at once.
+        guard.run_at_exit([*ticket["recovery"], agent.channel.peer_address, str(ticket["port"])])
     try:
         agent.serve(signals)
     finally:
         agent.kill_ranks()
-    if not agent.dismissed and ticket["recovery"] and index == ticket["deputy"]:
-        # In a session of its own, because mpirun's daemon is about to kill us.
-        command = [*ticket["recovery"], agent.channel.peer_address, str(ticket["port"])]
-        quiet = subprocess.DEVNULL
-        subprocess.run(command, stdout=quiet, stderr=quiet, start_new_session=True)
+    if agent.dismissed:
+        guard.run_at_exit([])
 
 
 if __name__ == "__main__":

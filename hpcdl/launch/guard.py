@@ -4,6 +4,7 @@ Ranks have sessions of their own, out of reach of signals sent to the job's proc
 guard kills them when the agent goes, and suspends them while the agent is suspended.
 """
 
+import json
 import os
 import select
 import shutil
@@ -32,6 +33,10 @@ class Guard:
 
     def remove_at_exit(self, folder: Path) -> None:
         os.write(self._writer, b"f" + os.fsencode(folder) + b"\0")
+
+    def run_at_exit(self, command: list[str]) -> None:
+        """Replaces any command given before; an empty one means none."""
+        os.write(self._writer, b"c" + json.dumps(command).encode() + b"\0")
 
 
 def process_state(pid: int) -> str:
@@ -83,4 +88,9 @@ def _watch(agent: int) -> NoReturn:
     signal_sessions([int(leader) for leader in entries(b"s")], signal.SIGKILL)
     for folder in entries(b"f"):
         shutil.rmtree(folder, ignore_errors=True)
+    if command := json.loads([b"[]", *entries(b"c")][-1]):
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            os.set_inheritable(descriptor, True)
+        os.execv(command[0], command)
     os._exit(0)

@@ -47,12 +47,12 @@ def test_preemption_takes_the_same_path_and_a_follower_goes_on_waiting(cluster):
         ("completed", False),
     ]
     assert log().count("counting from 0") == log().count("counted") == 2
-    assert hpcdl_json("status", "run")["job_id"] == job_id
+    assert hpcdl_json("status", job_id)["attempts"] == 2
 
 
 def test_a_job_deleted_by_hand_does_not_come_back(cluster):
-    hpcdl(*SUBMIT, "--requeue", "--", *COUNTER, 3000)
-    wait_for_log("counting")
+    hpcdl(*SUBMIT, "--nodes", 2, "--engine", "torch", "--requeue", "--", *COUNTER, 3000)
+    wait_for_log("counting", times=2)
     cluster.clear()
     eventually(lambda: not cluster.queued())
     assert hpcdl_json("status", "run")["state"] == "cancelled"
