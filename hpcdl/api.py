@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from hpcdl.config.net import NetState, Phase
+from hpcdl.config.net import NetState, parse_phase
 from hpcdl.config.training import find_weights, model_source
-from hpcdl.errors import InputError, warn
+from hpcdl.errors import warn
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.net import Net
@@ -13,8 +13,6 @@ from hpcdl.nets.weights import load_weights
 from hpcdl.probe import shapes_in_data
 
 __all__ = ["Layer", "load_net", "register_layer"]
-
-_PHASES: dict[str, Phase] = {"train": "TRAIN", "test": "TEST"}
 
 
 def load_net(
@@ -32,10 +30,8 @@ def load_net(
     `model` is a prototxt file, a bundled net's name or `my_pkg.nets:build`. `input_shapes`, batch
     axis included, is for data layers that do not declare theirs, when their data is not here.
     """
-    if phase.lower() not in _PHASES:
-        raise InputError(f"phase cannot be '{phase}'. Use 'train' or 'test'.")
     state = NetState(level=level, stage=list(stages))
-    source = model_source(os.fspath(model), _PHASES[phase.lower()], state)
+    source = model_source(os.fspath(model), parse_phase(phase, "phase"), state)
     net = build_net(source, shapes_in_data(source) | dict(input_shapes or {}), seed=seed)
     for text in net.warnings:
         warn(text)

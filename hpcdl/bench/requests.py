@@ -6,19 +6,19 @@ from typing import get_args
 import msgspec
 
 from hpcdl.config.datasets import sample_shapes
-from hpcdl.config.net import NetSource, NetState, Phase, Shape, describe
+from hpcdl.config.net import NetSource, NetState, Shape, describe, parse_phase
 from hpcdl.config.net_inputs import assume_inputs
 from hpcdl.config.solver import SPEED_KEYS, Solver
 from hpcdl.config.training import (
-    PARALLEL_MODES,
     NetPlan,
+    check_parallel,
     find_weights,
     model_source,
     plan_model,
     plan_test,
     plan_training,
 )
-from hpcdl.errors import InputError, note, suggest, warn
+from hpcdl.errors import InputError, note, warn
 
 
 class Timing(msgspec.Struct, kw_only=True, tag=True):
@@ -54,8 +54,7 @@ def plan_timing(
     weights: str | None,
 ) -> Timing:
     _check_choice(model, solver, [o for o in overrides if o.partition("=")[0] not in SPEED_KEYS])
-    if parallel not in PARALLEL_MODES:
-        raise InputError(f"--parallel cannot be '{parallel}'. {suggest(parallel, PARALLEL_MODES)}")
+    check_parallel(parallel)
     if batch_size and global_batch:
         raise InputError("--batch-size is per rank and --global-batch for all. Give only one.")
     shapes: dict[str, Shape] = {}
@@ -67,7 +66,7 @@ def plan_timing(
             known = sample_shapes(source) or {}
             shapes |= {top: (source.batch_size, *shape) for top, shape in known.items()}
     else:
-        net = model_source(model or "", _phase(phase), state)
+        net = model_source(model or "", parse_phase(phase, "--phase"), state)
         values = _default_solver(overrides)
     if not net.factory:
         description = describe(net)
@@ -129,9 +128,3 @@ def _default_solver(overrides: Sequence[str]) -> Solver:
             choices = get_args(Solver.__annotations__[key]) or ("true", "false")
             raise InputError(f"--set {override}: give one of {', '.join(choices)}.") from None
     return msgspec.convert(values, Solver, strict=False)
-
-
-def _phase(name: str) -> Phase:
-    if name.upper() not in ("TRAIN", "TEST"):
-        raise InputError(f"--phase cannot be '{name}'. Give TRAIN or TEST.")
-    return "TRAIN" if name.upper() == "TRAIN" else "TEST"

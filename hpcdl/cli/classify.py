@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from hpcdl.cli.options import Json
 from hpcdl.errors import note
 
 
@@ -19,7 +20,7 @@ def command(
         float, typer.Option(min=0.01, max=0.99, help="The share of rows kept for scoring.")
     ] = 0.2,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Chooses those rows.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Fit a logistic regression to features, save it, and print its held-out accuracy.
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hpcdl.cli.options import Json
 from hpcdl.errors import InputError, note, warn
 
 MAX_SIDE_PIXELS = 16_384
@@ -19,7 +20,6 @@ command = typer.Typer(
 )
 
 Data = Annotated[str, typer.Argument(help="A known data set, a path or a URL.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputArgument = Annotated[str | None, typer.Argument(help="A new folder or URL.")]
 OutputOption = Annotated[str | None, typer.Option("--output", "-o", help="The same as OUTPUT.")]
 
@@ -69,7 +69,7 @@ def pack(
         str | None, typer.Option(help="Class names in order: the training set's classes.txt.")
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Pack images into an LMDB, which Caffe reads too.
 
@@ -162,7 +162,7 @@ def mean(
 def info(
     data: Data,
     test: Annotated[bool, typer.Option("--test", help="A known set's test half.")] = False,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Show a data set's format, size, shapes and labels.
 

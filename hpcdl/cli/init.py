@@ -9,13 +9,13 @@ from typer import Argument
 from hpcdl.errors import InputError, note
 
 # The labs link to the manual, which an installed package has nowhere else.
-FOLDERS = ("labs", "models", "hostfiles", "docs")
+FOLDERS = ("labs", "models", "hostfiles", "templates", "docs")
 
 
 def command(
     folder: Annotated[Path, Argument(metavar="DIR", help="Made if it does not exist.")],
 ) -> None:
-    """Copy the labs, models, example hostfiles and manual into a folder. Overwrites nothing.
+    """Copy the labs, models, hostfiles, templates and manual into a folder. Overwrites nothing.
 
     \b
     Example:

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from hpcdl.cli.options import Json
+from hpcdl.cli.tables import print_columns
 from hpcdl.errors import InputError, warn
 
 
@@ -17,20 +19,18 @@ def command(
     shape: Annotated[
         list[str] | None, typer.Option(help="An input's shape, as data=64,3,32,32; repeatable.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show a net's shapes, parameters and FLOPs. It needs no data.
 
     Example: hpcdl inspect --model alexnet
     """
-    from hpcdl.config.net import NetState, describe
+    from hpcdl.config.net import NetState, describe, parse_phase
     from hpcdl.config.training import model_source
 
-    if phase.lower() not in ("train", "test"):
-        raise InputError(f"--phase cannot be '{phase}'. Use train or test.")
     given = dict(map(_shape, shape or ()))
     state = NetState(level=level, stage=stage or [])
-    source = model_source(model, "TRAIN" if phase.lower() == "train" else "TEST", state)
+    source = model_source(model, parse_phase(phase, "--phase"), state)
     if not source.factory:
         describe(source)  # a bad file is refused before torch loads
 
@@ -45,7 +45,10 @@ def command(
     for text in net.warnings:
         warn(text)
     summary = summarize(net)
-    print(json.dumps(summary) if as_json else _table(summary))
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        print_columns(_rows(summary), right=2)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -54,13 +57,11 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return parts[1], tuple(map(int, re.split("[,x]", parts[2])))
 
 
-def _table(summary: dict[str, Any]) -> str:
-    rows = [("layer", "type", "top shapes", "parameters", "MFLOPs")]
+def _rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("layer", "type", "top shapes", "parameters", "MFLOPs")]
     for layer in [*summary["layers"], {**summary, "name": "total", "type": "", "tops": {}}]:
         shapes = ", ".join("x".join(map(str, top)) or "scalar" for top in layer["tops"].values())
         params = f"{layer['params']:,}" if layer["params"] else ""
         flops = f"{layer['flops'] / 1e6:,.1f}" if layer["flops"] else ""
         rows.append((layer["name"], layer["type"], shapes, params, flops))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<<>>", widths, strict=True))
-    return "\n".join(pattern.format(*row).rstrip() for row in rows)
+    return rows

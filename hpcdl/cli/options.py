@@ -33,6 +33,12 @@ Mem = Annotated[str | None, Option(metavar="10G", help="Memory a node.")]
 RanksPerNode = Annotated[int | None, Option(help="Default: one a GPU, else one.")]
 Time = Annotated[str | None, Option(metavar="1:30:00|90m|2h", help="The walltime.")]
 Queue = Annotated[str | None, Option(help="The queue or partition.")]
+GpuType = Annotated[str | None, Option(help="The kind of GPU, as the site names it.")]
+Project = Annotated[str | None, Option(help="The project or account to charge.")]
+Qos = Annotated[str | None, Option(help="Slurm's quality of service.")]
+Exclusive = Annotated[bool, Option("--exclusive", help="Share no node.")]
+Directives = Annotated[list[str] | None, Option(help="A raw directive; repeatable.")]
+Modules = Annotated[list[str] | None, Option(help="To `module load`; repeatable.")]
 Exclude = Annotated[list[str] | None, Option(metavar="HOSTS", help="Nodes to avoid.")]
 
 Overrides = Annotated[

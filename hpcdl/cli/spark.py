@@ -1,18 +1,13 @@
 """`hpcdl spark`: the ranks of a command on a Spark cluster's executors."""
 
-import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from hpcdl.cli import options as o
 from hpcdl.errors import EXIT_BAD_INPUT, InputError, note
-
-if TYPE_CHECKING:
-    from hpcdl.jobs.request import Request
-    from hpcdl.launch.spark import Application
 
 Shipped = Annotated[
     list[str] | None, Option(metavar="A,B#NAME", help="Put in each executor's folder.")
@@ -51,7 +46,7 @@ def command(
     from hpcdl.cli.requests import request_from
     from hpcdl.jobs import checks
     from hpcdl.jobs.prepare import default_name
-    from hpcdl.launch.spark import Application
+    from hpcdl.launch.spark_application import Application
 
     if not command:
         raise InputError("there is nothing to run. Write the command after --.")
@@ -76,41 +71,14 @@ def command(
         checks.check_command(request, Path.cwd())
     if dry_run:
         print(shlex.join(options))
-    else:
-        _run(request, application)
+        return
 
-
-def _run(request: "Request", application: "Application") -> None:
-    from hpcdl.config.units import counted
-    from hpcdl.jobs import attempt, foreground
-    from hpcdl.jobs.submit import require_idle
+    from hpcdl.jobs.attempt import exit_status
+    from hpcdl.jobs.spark import run_on_executors
     from hpcdl.jobs.why import explain_end
-    from hpcdl.launch.layout import lay_out
-    from hpcdl.launch.spark import executors, find_spark_submit
-    from hpcdl.runs.catalog import make_folder
-    from hpcdl.schedulers.base import Host
 
-    find_spark_submit()
-    # As in a job script, so that `hpcdl` is found without activating its environment.
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
-    run = foreground.run_dir_for(request)
-    require_idle(run)
-    make_folder(run.logs)
-    note(f"Run directory: {run.path}")
-    note(f"Asking {application.master} for {counted(application.num_executors, 'executor')}.")
-    with executors(application, run.scheduler_log) as (hosts, launcher):
-        spec = foreground.spec_here(request)  # only now, so that --time leaves the queue out
-        spec.nodes = lay_out(
-            [Host(name) for name in hosts],
-            [application.devices or 1] * len(hosts),
-            cores=application.executor_cores,
-            gpus=application.devices,
-            slots_are_cores=False,
-        )
-        spec.launcher = launcher
-        spec.cwd = os.curdir if application.files or application.archives else None
-        end = attempt.run_in_foreground(run, foreground.describe(request, spec), spec, "prefixed")
-    if status := attempt.exit_status(end):
+    run, spec, end = run_on_executors(request, application)
+    if status := exit_status(end):
         # Not the usual advice: `hpcdl resume` would run it outside Spark.
         note(f"{'' if end.resumable else 'error: '}{explain_end(end, run).summary}")
         note(f"To go on, repeat the command with --run-dir {run.path}; the logs are there.")

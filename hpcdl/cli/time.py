@@ -98,10 +98,10 @@ def _print_report(report: dict[str, Any]) -> None:
     passes = ("forward_ms", "backward_ms")
     total = {key: sum(layer[key] for layer in report["layers"]) for key in passes}
     rows = [
-        [layer["name"], *(f"{layer[key]:{len(key)}.3f}" for key in passes)]
+        [layer["name"], *(f"{layer[key]:.3f}" for key in passes)]
         for layer in (*report["layers"], {"name": "all layers", **total})
     ]
-    print_columns([["layer", "forward ms", "backward ms"], *rows])
+    print_columns([["layer", "forward ms", "backward ms"], *rows], right=2)
     print(
         f"\nStep: {report['step_ms']:.2f} ms, {report['samples_per_second']:.1f} samples/s "
         f"(batch {report['global_batch']}; {report['device'].upper()}, "
@@ -120,9 +120,9 @@ def _print_report(report: dict[str, Any]) -> None:
         )
     if "trials" in report:
         rows = [
-            [t["flags"], f"{t['ranks']} x {t['threads']}", f"{t['samples_per_second']:9.1f}"]
+            [t["flags"], f"{t['ranks']} x {t['threads']}", f"{t['samples_per_second']:.1f}"]
             for t in report["trials"]
         ]
         print()
-        print_columns([["flags", "ranks x threads", "samples/s"], *rows])
+        print_columns([["flags", "ranks x threads", "samples/s"], *rows], right=1)
         print(f"\nBest, for `hpcdl train` or `hpcdl time`: {report['best_flags']}")

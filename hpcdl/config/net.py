@@ -189,3 +189,9 @@ def _warnings(net: Any, path: str, layers: list[LayerSpec]) -> Iterator[str]:
     for name, (first, *others) in places.items():
         more = f", nor in {len(others)} more layers" if others else ""
         yield f"{first}: {name} has no effect here{more}."
+
+
+def parse_phase(text: str, what: str) -> Phase:
+    if text.upper() not in ("TRAIN", "TEST"):
+        raise InputError(f"{what} cannot be '{text}'. Use train or test.")
+    return "TRAIN" if text.upper() == "TRAIN" else "TEST"

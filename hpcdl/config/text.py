@@ -6,6 +6,7 @@ from pathlib import Path
 from hpcdl.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> str:
@@ -21,15 +22,14 @@ def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> st
         raise InputError(
             f"{path} is over {max_bytes >> 20} MiB, the limit for a {what}. Is it the right file?"
         )
-    text = _decode(raw)
+    is_wide = raw.startswith(UTF16_MARKS)
+    text = raw.decode("utf-16", errors="replace") if is_wide else decoded(raw)
     if "\0" in text:
         raise InputError(f"{path} is a binary file, but a {what} is text. Is it the right file?")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
+def decoded(raw: bytes) -> str:
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:

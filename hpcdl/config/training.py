@@ -17,18 +17,6 @@ from hpcdl.config.solver import Solver
 from hpcdl.config.solver_files import SolverFile, read_solver
 from hpcdl.errors import InputError, suggest
 
-__all__ = [
-    "NetPlan",
-    "TrainingPlan",
-    "find_model",
-    "find_solver",
-    "find_weights",
-    "model_source",
-    "plan_model",
-    "plan_test",
-    "plan_training",
-]
-
 PARALLEL_MODES = ("data", "model", "hybrid", "async")
 _TRAIN_NET_KEYS = ("net", "net_param", "train_net", "train_net_param")
 
@@ -77,8 +65,7 @@ def plan_training(
     check_data: bool = True,
 ) -> TrainingPlan:
     """Makes every check that needs no torch. The same arguments always give the same plan."""
-    if parallel not in PARALLEL_MODES:
-        raise InputError(f"--parallel cannot be '{parallel}'. {suggest(parallel, PARALLEL_MODES)}")
+    check_parallel(parallel)
     if weights and snapshot:
         raise InputError("--weights starts a run and --snapshot continues one. Give only one.")
     if keep is not None and keep < 0:
@@ -115,6 +102,11 @@ def plan_training(
         keep=keep,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def check_parallel(parallel: str) -> None:
+    if parallel not in PARALLEL_MODES:
+        raise InputError(f"--parallel cannot be '{parallel}'. {suggest(parallel, PARALLEL_MODES)}")
 
 
 def plan_test(

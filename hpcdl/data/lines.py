@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from hpcdl.config.text import UTF16_MARKS, decoded
 from hpcdl.data.scratch import derived_file
 from hpcdl.errors import InputError
 from hpcdl.runs.rank import heartbeat
@@ -17,7 +18,6 @@ from hpcdl.runs.rank import heartbeat
 MAX_LINE_BYTES = 16 << 20
 
 _GZIP = b"\x1f\x8b"
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
@@ -26,7 +26,7 @@ def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
         with path.open("rb") as file:
             opener = gzip.open if file.read(2) == _GZIP else open
         with opener(path, "rb") as raw:
-            wide = raw.read(2) in _UTF16
+            wide = raw.read(2) in UTF16_MARKS
         encoding = "utf-16" if wide else "utf-8-sig"
         errors = "replace" if wide else "surrogateescape"
         with opener(path, "rt", encoding=encoding, errors=errors) as text:
@@ -42,13 +42,6 @@ def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
         raise InputError(f"cannot read {what} {path}: {reason}.") from None
 
 
-def decoded(line: bytes) -> str:
-    try:
-        return line.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")  # what older Windows editors save
-
-
 class LineFile:
     """The lines that are not blank, by number. Only their offsets are kept, 8 bytes each."""
 
@@ -56,7 +49,7 @@ class LineFile:
         self.name = name
         with path.open("rb") as file:
             start = file.read(1 << 16)
-        if start.startswith((_GZIP, *_UTF16)) or (b"\r" in start and b"\n" not in start):
+        if start.startswith((_GZIP, *UTF16_MARKS)) or (b"\r" in start and b"\n" not in start):
             original = path
             path = derived_file(original, "utf-8", lambda copy: _write_plain(original, copy))
         self._path = path

@@ -15,13 +15,13 @@ from typing import IO, Any
 from hpcdl.config import urls
 from hpcdl.errors import HpcdlError, InputError, note
 from hpcdl.runs.files import replacing
-from hpcdl.runs.rank import heartbeat
+from hpcdl.runs.rank import SCRATCH, heartbeat
 
 _CHUNK_BYTES = 4 << 20
 
 
 def scratch_folder() -> Path:
-    root = os.environ.get("HPCDL_SCRATCH") or os.environ.get("TMPDIR") or tempfile.gettempdir()
+    root = os.environ.get(SCRATCH) or os.environ.get("TMPDIR") or tempfile.gettempdir()
     folder = Path(root) / f"hpcdl-data-{os.getuid()}"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

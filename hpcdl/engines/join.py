@@ -16,9 +16,8 @@ from hpcdl.engines.horovod_engine import HorovodEngine, import_horovod
 from hpcdl.engines.torch_engine import TorchEngine
 from hpcdl.errors import EXIT_FAILED, HpcdlError, InputError, reported_errors, suggest, warn
 from hpcdl.runs import rank as environment
-from hpcdl.runs.rank import Position
+from hpcdl.runs.rank import ENGINES, Position
 
-ENGINES = ("auto", "horovod", "torch")
 _MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
 # A rank that only lost its peer ends later than the peer, so that the right one is blamed.
 _BYSTANDER_DELAY_SECONDS = 1.5

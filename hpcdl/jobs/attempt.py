@@ -70,6 +70,8 @@ def run_as_job(flags: Request, hostfile: Path | None) -> int:
         else:
             command = [sys.executable, "-m", recovery.__name__, str(run.path), str(lease.attempt)]
             end = _supervise(run, job, spec, lease, "prefixed", signals, command)
+        if end.cause == "node_failure":
+            end.continued = recovery.may_retry(run)
         _decide_whether_to_continue(end, run, job, saved_before)
         explanation = explain_end(end, run)
         advice = "The job goes back in the queue." if end.continued else explanation.advice

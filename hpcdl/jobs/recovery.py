@@ -23,15 +23,22 @@ SILENT_SECONDS = 30.0
 _PROBES = 4
 
 
+def may_retry(run: RunDir) -> bool:
+    """After a node failure that is not yet recorded."""
+    submission = read_submission(run)
+    if not submission or not submission.job_id or is_cancelled(run):
+        return False
+    earlier = [old for old in read_ends(run) if old.attempt >= submission.counted_from]
+    return sum(old.cause == "node_failure" for old in earlier) < read_job(run).request.retries
+
+
 def after_node_failure(run: RunDir, end: AttemptEnd) -> None:
     """Record the end, retry elsewhere if allowed, and remove the job: Grid Engine would keep it."""
     submission = read_submission(run)
     if not submission or not submission.job_id:
         record_end(run, end)
         return
-    earlier = [old for old in read_ends(run) if old.attempt >= submission.counted_from]
-    failures = sum(old.cause == "node_failure" for old in earlier)
-    end.continued = failures < read_job(run).request.retries and not is_cancelled(run)
+    end.continued = may_retry(run)
     if not record_end(run, end):
         return  # another witness is dealing with it
     if end.continued:

@@ -1,11 +1,12 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdl.errors import InputError
+from hpcdl.errors import InputError, note
 from hpcdl.jobs.job import Job, read_job
 from hpcdl.jobs.resources import resolve_resources
 from hpcdl.jobs.script import render_script
@@ -23,7 +24,7 @@ def resume(run: RunDir, changes: dict[str, Any], preflight: Preflight | None = N
     if statuses([run])[0].state == "completed":
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
     require_idle(run)
-    job = read_job(run)
+    job = _with_living_python(read_job(run))
     if changes.get("gpus"):
         changes = {"cpu": False, "gpu": None, "ranks_per_node": None} | changes
     elif changes.get("cpu"):
@@ -52,6 +53,15 @@ def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
         if status.state == "pending" and status.job_id:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
             scheduler_named(status.scheduler).cancel([status.job_id])
+
+
+def _with_living_python(job: Job) -> Job:
+    """An upgrade may have replaced the environment that the run was submitted from."""
+    if Path(job.python).exists():
+        return job
+    note(f"{job.python} is gone, so the run goes on with {sys.executable}.")
+    command = [sys.executable if word == job.python else word for word in job.command]
+    return replace(job, python=sys.executable, command=command)
 
 
 def _after(run: RunDir) -> list[str]:

@@ -15,8 +15,7 @@ from hpcdl.jobs.quoting import quote
 from hpcdl.launch.environment import KMP_AFFINITY
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
-
-_DIRECTIVE_PREFIXES = {"sge": "#$", "slurm": "#SBATCH", "lsf": "#BSUB", "pbs": "#PBS", "local": "#"}
+from hpcdl.schedulers.registry import scheduler_named
 
 
 def render_script(
@@ -26,7 +25,7 @@ def render_script(
     import jinja2
 
     site, request, resources = job.site, job.request, job.resources
-    prefix = _DIRECTIVE_PREFIXES[site.scheduler]
+    prefix = scheduler_named(site.scheduler).directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
     context: dict[str, Any] = {
         "job": job,

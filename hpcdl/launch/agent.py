@@ -22,6 +22,7 @@ from hpcdl.launch.node import prepare_node, unpack_archive
 from hpcdl.launch.process import RankProcess, oom_kills
 from hpcdl.launch.signals import SignalInbox
 from hpcdl.runs.leases import machine_id
+from hpcdl.runs.rank import SCRATCH
 
 BEFORE = -1  # stands for the --before script where a rank is expected
 
@@ -71,7 +72,7 @@ class Agent:
         if order["archive"]:
             import tempfile
 
-            folder = Path(tempfile.mkdtemp(prefix="hpcdl-", dir=node.environment["HPCDL_SCRATCH"]))
+            folder = Path(tempfile.mkdtemp(prefix="hpcdl-", dir=node.environment[SCRATCH]))
             self.guard.remove_at_exit(folder)
             node.environment |= unpack_archive(Path(order["archive"]), folder)
         self.channel.send("ready", **asdict(node))

@@ -7,8 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hpcdl.errors import InputError, suggest
-
-ENGINES = ("auto", "horovod", "torch")
+from hpcdl.runs.rank import ENGINES
 
 
 def find_mpirun() -> str | None:

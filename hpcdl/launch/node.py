@@ -32,7 +32,7 @@ def prepare_node(order: Message, address: str, claims: Claims) -> PreparedNode:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         node.environment[name] = os.environ.get(name, interface)
     scratch = os.path.expandvars(order["scratch"] or os.environ.get("TMPDIR", "/tmp"))
-    node.environment["HPCDL_SCRATCH"] = os.environ.get("HPCDL_SCRATCH", scratch)
+    node.environment[rank_variables.SCRATCH] = os.environ.get(rank_variables.SCRATCH, scratch)
 
     near: list[set[int]] = [set()] * order["ranks"]
     if order["gpus"]:

@@ -12,6 +12,7 @@ from hpcdl.launch.cpus import format_cpu_list
 from hpcdl.launch.environment import NARROWING, rank_variables_of, shared_environment
 from hpcdl.launch.output import Output
 from hpcdl.launch.spec import LaunchSpec
+from hpcdl.runs.rank import RUN_DIR, SCRATCH, TERMINAL
 
 
 class Startup:
@@ -72,7 +73,7 @@ class Startup:
         first = self._prepared[self._leads[0]]
         rendezvous = {"MASTER_ADDR": first["address"], "MASTER_PORT": str(first["port"])}
         if self._output.is_live_terminal:
-            rendezvous["HPCDL_TERMINAL"] = str(os.get_terminal_size(2).columns or 80)
+            rendezvous[TERMINAL] = str(os.get_terminal_size(2).columns or 80)
         for group, (lead, node) in enumerate(zip(self._leads, self._spec.nodes, strict=True)):
             prepared = self._prepared[lead]
             gpus = prepared["environment"].get("CUDA_VISIBLE_DEVICES")
@@ -101,7 +102,7 @@ class Startup:
             return []
         if not (runtime := shutil.which("apptainer") or shutil.which("singularity")):
             raise HpcdlError("--container needs apptainer on the job's PATH. Try --module.")
-        folders = [os.getcwd(), self._variables["HPCDL_RUN_DIR"], node_variables["HPCDL_SCRATCH"]]
+        folders = [os.getcwd(), self._variables[RUN_DIR], node_variables[SCRATCH]]
         binds = [word for folder in dict.fromkeys(folders) for word in ("--bind", folder)]
         gpus = ["--nv"] if node_variables.get("CUDA_VISIBLE_DEVICES") else []
         # Without --no-eval the container's start-up shell expands $(...) in variables.

@@ -13,7 +13,8 @@ from hpcdl.report.curves import History
 from hpcdl.report.progress import record_of, section
 from hpcdl.report.views import RunView, run_id
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.following import change_marks, finite
+from hpcdl.runs.following import change_marks
+from hpcdl.runs.metrics import finite
 
 REFRESH_SECONDS = 0.5
 QUIET_POLL_SECONDS = 30.0  # between queries while no run directory shows a change

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from hpcdl.report.progress import MOST_METRICS
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.following import PLACE_KEYS, MetricsCursor, Record, finite
+from hpcdl.runs.following import MetricsCursor
+from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
 
 MOST_POINTS = 1000  # of one curve: about one a pixel
 

@@ -15,7 +15,7 @@ from hpcdl.report.views import run_id
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import replacing
-from hpcdl.runs.following import PLACE_KEYS, finite
+from hpcdl.runs.metrics import PLACE_KEYS, finite
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff1d\uff0b\uff0d\uff20]")

@@ -8,7 +8,8 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 from hpcdl.jobs.status import Status
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.following import PLACE_KEYS, Record, finite, is_main_test, recent_records
+from hpcdl.runs.following import is_main_test, recent_records
+from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
 
 MOST_METRICS = 64  # of one run
 _HOSTS_SHOWN = 8

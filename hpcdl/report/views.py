@@ -18,6 +18,7 @@ from hpcdl.report.progress import duration, facts, progress_of, section
 from hpcdl.runs import following
 from hpcdl.runs.attempts import AttemptEnd, read_ends
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.metrics import finite
 
 LOG_BYTES = 32 << 10
 _LONGEST_SETTING = 200
@@ -49,7 +50,7 @@ class RunView:
             "sweep": " ".join(f"{k}={v}" for k, v in section(self.record, "sweep").items()),
             "state": status.state,
             "job": status.job_id or "",
-            "created": following.finite(self.record.get("created_at")) or 0,
+            "created": finite(self.record.get("created_at")) or 0,
             "ranks": status.lease.ranks if status.lease else None,
             "attempts": status.attempts,
             "fraction": progress.fraction,

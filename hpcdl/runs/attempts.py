@@ -1,12 +1,12 @@
 """How each attempt ended. Queues forget jobs, so the job records this itself."""
 
 import time
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.files import read_dataclass, write_json
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "unknown"]
 
@@ -58,11 +58,7 @@ def record_end(run: RunDir, end: AttemptEnd) -> bool:
 
 
 def read_end(run: RunDir, attempt: int) -> AttemptEnd | None:
-    record = read_json(run.attempts / f"{attempt}.json")
-    if record is None:
-        return None
-    known = {item.name for item in fields(AttemptEnd)}
-    return AttemptEnd(**{key: value for key, value in record.items() if key in known})
+    return read_dataclass(run.attempts / f"{attempt}.json", AttemptEnd)
 
 
 def read_ends(run: RunDir) -> list[AttemptEnd]:

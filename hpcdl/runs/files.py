@@ -4,12 +4,18 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpcdl.errors import HpcdlError
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 FORMAT = 1
+
+Stored = TypeVar("Stored", bound="DataclassInstance")
 
 
 @contextmanager
@@ -60,6 +66,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if record["format"] > FORMAT:
         raise HpcdlError(f"{path} was written by a newer hpcdl. Upgrade to read it.")
     return record
+
+
+def read_dataclass(path: Path, kind: type[Stored]) -> Stored | None:
+    """Keys that `kind` does not have, such as a later release's, are passed over."""
+    if (record := read_json(path)) is None:
+        return None
+    return kind(**{item.name: record[item.name] for item in fields(kind) if item.name in record})
 
 
 def _link(aside: Path, path: Path) -> None:

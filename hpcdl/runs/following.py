@@ -1,27 +1,18 @@
 """Bounded reads of the files that grow while a run works: its metrics and its log."""
 
-import json
-import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import msgspec
+from typing import BinaryIO
 
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.metrics import Record, parse
 
-Record = dict[str, Any]
-
-# What places a record. Every other key that holds a number is a measurement.
-PLACE_KEYS = ("attempt", "iteration", "phase", "net", "time", "max_iter")
 READ_BYTES = 4 << 20  # at a time, and so the longest line
 _RECENT_BYTES = 8 << 10
 _TEST_SEARCH_BYTES = 1 << 20
-_LARGEST_ITERATION = 2**53
-_decode = msgspec.json.Decoder().decode
 
 
 class MetricsCursor:
@@ -45,31 +36,24 @@ class MetricsCursor:
             block = file.read(READ_BYTES)
         self.has_more = len(block) == READ_BYTES
         *lines, rest = block.split(b"\n")
-        if (self.has_more and not lines) or any(_records([rest])):
+        if (self.has_more and not lines) or any(parse([rest])):
             lines, rest = [*lines, rest], b""
         self.position += len(block) - len(rest)
-        return list(_records(lines))
+        return list(parse(lines))
 
 
 def recent_records(run: RunDir) -> list[Record]:
     """The last few dozen records, and before them the latest test if that is not among them."""
-    records = list(_records(_tail(run, run.metrics_file, _RECENT_BYTES).split(b"\n")))
+    records = list(parse(_tail(run, run.metrics_file, _RECENT_BYTES).split(b"\n")))
     if any(map(is_main_test, records)) and any(record["phase"] == "train" for record in records):
         return records
     lines = _tail(run, run.metrics_file, _TEST_SEARCH_BYTES).split(b"\n")
-    tests = filter(is_main_test, _records(line for line in reversed(lines) if b'"test"' in line))
-    return [*filter(None, [next(tests, None)]), *_records(lines[-40:])]
+    tests = filter(is_main_test, parse(line for line in reversed(lines) if b'"test"' in line))
+    return [*filter(None, [next(tests, None)]), *parse(lines[-40:])]
 
 
 def is_main_test(record: Record) -> bool:
     return record["phase"] == "test" and not record.get("net")
-
-
-def finite(value: object) -> float | None:
-    """The number that a field holds, if it holds one."""
-    if type(value) is float:
-        return value if math.isfinite(value) else None
-    return float(value) if type(value) is int and value.bit_length() < 1000 else None
 
 
 def log_tail(run: RunDir, most_bytes: int) -> str:
@@ -88,21 +72,6 @@ def change_marks(run: RunDir) -> tuple[int, ...]:
 def is_inside(run: RunDir, path: Path) -> bool:
     """False for a link that leads out of the run directory."""
     return os.path.realpath(path).startswith(os.path.realpath(run.path) + os.sep)
-
-
-def _records(lines: Iterable[bytes]) -> Iterator[Record]:
-    for line in lines:
-        try:
-            try:
-                record = _decode(line)
-            except ValueError:
-                record = json.loads(line)  # slower, but it takes the NaN that Python writes
-            if type(record["iteration"]) is not int:
-                record["iteration"] = int(record["iteration"])
-            if type(record["phase"]) is str and abs(record["iteration"]) < _LARGEST_ITERATION:
-                yield record
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-            continue
 
 
 def _tail(run: RunDir, path: Path, most_bytes: int) -> bytes:

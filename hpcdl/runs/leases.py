@@ -6,13 +6,13 @@ Attempt N belongs to whoever creates leases/N.json. The holder touches the file 
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hpcdl.errors import InputError
 from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.files import read_dataclass, write_json
 
 RENEW_SECONDS = 1.0
 WATCH_SECONDS = 15.0  # a lease that is not touched for this long has no holder
@@ -36,10 +36,7 @@ def attempts_started(run: RunDir) -> int:
 
 
 def newest_lease(run: RunDir) -> Lease | None:
-    record = read_json(_file(run, attempts_started(run)))
-    if record is None:
-        return None
-    return Lease(**{item.name: record[item.name] for item in fields(Lease) if item.name in record})
+    return read_dataclass(_file(run, attempts_started(run)), Lease)
 
 
 def looks_alive(run: RunDir, lease: Lease) -> bool:

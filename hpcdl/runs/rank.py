@@ -12,6 +12,10 @@ ATTEMPT = "HPCDL_ATTEMPT"
 ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
 GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all in CUDA_VISIBLE_DEVICES; 0 means the CPU
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
+SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
+TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
+
+ENGINES = ("auto", "horovod", "torch")
 
 # Rank, size, local rank and local size, by launcher. Slurm's batch shell has SLURM_PROCID
 # too, but only a step has SLURM_STEP_NUM_TASKS.

@@ -1,10 +1,10 @@
 """Which scheduler job is working on a run, and whether the user has called it off."""
 
 import time
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.files import read_dataclass, write_json
 from hpcdl.runs.leases import attempts_started
 
 
@@ -19,11 +19,7 @@ class Submission:
 
 
 def read_submission(run: RunDir) -> Submission | None:
-    record = read_json(run.submission_file)
-    if record is None:
-        return None
-    known = {item.name for item in fields(Submission)}
-    return Submission(**{key: value for key, value in record.items() if key in known})
+    return read_dataclass(run.submission_file, Submission)
 
 
 def write_submission(run: RunDir, submission: Submission) -> None:

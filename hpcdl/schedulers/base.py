@@ -51,6 +51,7 @@ class RemoteStart:
 class Scheduler(ABC):
     name: ClassVar[str]
     submit_program: ClassVar[str]
+    directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
     mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
 

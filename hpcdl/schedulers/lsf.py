@@ -37,6 +37,7 @@ _STATES: dict[str, State] = {
 class Lsf(Scheduler):
     name = "lsf"
     submit_program = "bsub"
+    directive_prefix = "#BSUB"
     forbidden_in_paths = "\"'\\%$`"
     mpirun_remote_shell = "blaunch"
 

@@ -28,6 +28,7 @@ _FORGOTTEN = ["Unknown Job Id", "Job has finished"]
 class Pbs(Scheduler):
     name = "pbs"
     submit_program = "qsub"
+    directive_prefix = "#PBS"
     forbidden_in_paths = " ,:#$\"'\\"
     mpirun_remote_shell = "pbs_tmrsh"
 

@@ -25,6 +25,7 @@ from hpcdl.schedulers.hostfile import read_hostfile
 class Sge(Scheduler):
     name = "sge"
     submit_program = "qsub"
+    directive_prefix = "#$"
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
 
     def location(self) -> Path | None:

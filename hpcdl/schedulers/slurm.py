@@ -34,6 +34,7 @@ _STATES = {word: state for state, words in _NATIVE_STATES.items() for word in wo
 class Slurm(Scheduler):
     name = "slurm"
     submit_program = "sbatch"
+    directive_prefix = "#SBATCH"
     forbidden_in_paths = '"\\%'
 
     def verify(self, script: str, site: Site) -> None:

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 from hpcdl.errors import note
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.rank import attempt
+from hpcdl.runs.rank import TERMINAL, attempt
 from hpcdl.train.rates import Schedule
 from hpcdl.train.strategy import StepResult, Task
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
 _BAR_SECONDS = 0.2
 
 

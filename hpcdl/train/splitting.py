@@ -11,12 +11,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hpcdl.data.order import rank_slice
 from hpcdl.engines.base import Engine
 from hpcdl.nets.layers.linear import Convolution, InnerProduct
 from hpcdl.nets.net import Net
 from hpcdl.nets.products import linear as multiply
 from hpcdl.train import collectives
-from hpcdl.train.weights import Weight, learnable, split_evenly
+from hpcdl.train.weights import Weight, learnable
 
 
 def splittable(net: Net, parallel: str, ranks: int) -> list[nn.Module]:
@@ -82,8 +83,9 @@ class _Part:
     def __init__(self, layer: nn.Module, engine: Engine) -> None:
         self._layer = layer
         self._engine = engine
-        self.sizes = split_evenly(len(layer.get_parameter("weight")), engine.size)
-        self._first = sum(self.sizes[: engine.rank])
+        outputs = len(layer.get_parameter("weight"))
+        shares = [rank_slice(outputs, rank, engine.size) for rank in range(engine.size)]
+        self.sizes, self._first = tuple(map(len, shares)), shares[engine.rank].start
         self.blobs: dict[str, Tensor] = {
             name: nn.Parameter(
                 blob.detach().split_with_sizes(self.sizes)[engine.rank], blob.requires_grad

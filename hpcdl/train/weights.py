@@ -48,7 +48,3 @@ def statistics(net: Net) -> list[Tensor]:
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's memory as a vector, without a copy, be it channels_last or not."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))
-
-
-def split_evenly(total: int, parts: int) -> tuple[int, ...]:
-    return tuple(total // parts + (part < total % parts) for part in range(parts))

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.config.catalog import find_solver
 from hpcdl.config.solver_files import read_solver, solver_as_yaml
-from hpcdl.config.training import TrainingPlan, find_solver, plan_training
+from hpcdl.config.training import TrainingPlan, plan_training
 from hpcdl.errors import InputError
 from tests.support import ROOT, SHARED
 

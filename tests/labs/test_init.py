@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -25,6 +26,17 @@ def test_a_second_init_restores_what_is_missing_and_overwrites_nothing():
     assert "net: lenet" in (models / "lenet_solver.yaml").read_text()
     assert os.readlink(models / "lenet_deploy.prototxt") == "elsewhere"
     assert not (models / "elsewhere").exists()
+
+
+def test_every_link_in_the_copy_leads_somewhere():
+    hpcdl("init", ".")
+    links = [
+        (page, target)
+        for page in Path().rglob("*.md")
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
+    assert len(links) > 50
+    assert not [(page, target) for page, target in links if not (page.parent / target).exists()]
 
 
 def test_a_file_in_the_way_is_named():

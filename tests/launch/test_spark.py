@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hpcdl.errors import InputError
-from hpcdl.launch.spark import Application
+from hpcdl.launch.spark_application import Application
 from tests.support import HPCDL, hpcdl, require
 
 TRAIN = ["train", "--solver", "lenet_solver.yaml", "--global-batch", "32"]

@@ -16,6 +16,13 @@ def test_cut_lines_are_skipped_and_repeated_iterations_count_once(tmp_path):
     assert [(r["attempt"], r["loss"]) for r in metrics.read(run)] == [(1, None), (2, 0.5)]
 
 
+def test_a_scripts_own_phases_do_not_hide_each_other(tmp_path):
+    run = RunDir(tmp_path)
+    for phase in ("validation", "test", "train"):
+        metrics.append(run, {"iteration": 5, "phase": phase})
+    assert [record["phase"] for record in metrics.read(run)] == ["train", "test", "validation"]
+
+
 def test_a_full_disk_is_named(tmp_path):
     run = RunDir(tmp_path)
     run.metrics_file.symlink_to("/dev/full")
