@@ -45,10 +45,14 @@ def run(*command: object, folder: Path | None = None, threads: int = CORES) -> F
         return Finished(out.read(), errors.read(), seconds, usage.ru_maxrss * 1024 / 1e6)
 
 
-def hpcdl_time(net: str, *flags: object, threads: int = CORES) -> dict[str, Any]:
+def time_command(net: str, *flags: object) -> tuple[object, ...]:
     batch, steps = NETS[net]
     sizes = ("--batch-size", batch, "--iterations", steps)
-    return run(*HPCDL, "time", "--model", net, *sizes, *flags, "--json", threads=threads).report()
+    return *HPCDL, "time", "--model", net, *sizes, *flags, "--json"
+
+
+def hpcdl_time(net: str, *flags: object, threads: int = CORES) -> dict[str, Any]:
+    return run(*time_command(net, *flags), threads=threads).report()
 
 
 def plain_arguments(net: str) -> tuple[object, ...]:

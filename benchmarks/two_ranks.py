@@ -6,17 +6,30 @@ Run it on two cores (`taskset -c 0,1`). step_speed.py describes PLAIN_SCRIPT.
 """
 
 import argparse
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from side_by_side import NETS, Figures, alternate, hpcdl_time, plain_arguments, run
+from side_by_side import NETS, Figures, alternate, hpcdl_time, plain_arguments, run, time_command
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1")
 
 
 def plain_ddp(script: Path, net: str) -> Figures:
     return run(*TORCHRUN, "--nproc-per-node", 2, script, *plain_arguments(net), threads=1).report()
+
+
+def unconnected(net: str) -> Figures:
+    """The slower of two separate jobs, a core each: what sharing the machine costs by itself."""
+
+    def on(cpu: int) -> Figures:
+        return run("taskset", "-c", cpu, *time_command(net), threads=1).report()
+
+    with ThreadPoolExecutor() as pool:
+        reports = pool.map(on, sorted(os.sched_getaffinity(0))[:2])
+        return max(reports, key=lambda report: report["step_ms"])
 
 
 def main() -> None:
@@ -33,6 +46,7 @@ def main() -> None:
     for net in arguments.nets:
         timed = partial(hpcdl_time, net, threads=1)
         contenders = {"one rank": timed, "plain DDP": partial(plain_ddp, arguments.plain, net)}
+        contenders["two separate jobs"] = partial(unconnected, net)
         for engine in arguments.engines:
             two = partial(timed, "--ranks", 2, "--engine", engine)
             contenders[engine] = two

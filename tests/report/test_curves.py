@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpcdl.report.board import Board
 from hpcdl.report.curves import MOST_POINTS, History
 from hpcdl.report.progress import MOST_METRICS
-from hpcdl.runs import following
+from hpcdl.runs import following, metrics
 from hpcdl.runs.directory import RunDir
 from tests.report.samples import add, add_steps, append, make_run
 
@@ -26,14 +26,14 @@ def test_a_million_lines_are_read_once_in_blocks_and_sent_small(monkeypatch):
     run = make_run("long")
     line = '{"iteration": %d, "phase": "train", "loss": %.1f}\n'
     append(run, "".join(line % (n, 99 if n == 654_321 else 1) for n in range(1, 1_000_001)))
-    parsed, decode = [0], following._decode
+    parsed, decode = [0], metrics._decode
 
     def counting(line):
         record = decode(line)
         parsed[0] += 1
         return record
 
-    monkeypatch.setattr(following, "_decode", counting)
+    monkeypatch.setattr(metrics, "_decode", counting)
     board, reply = Board(lambda: [run]), {"read": 0}
     while reply["read"] < 1:
         before, reply = parsed[0], board.curves(run)
