@@ -38,7 +38,7 @@ def plain_step_ms(request: Timing, device: torch.device) -> float:
         if isinstance(layer, LRN):
             layer.forward = layer.by_formula  # type: ignore[method-assign]
         elif isinstance(layer, Convolution):
-            layer.tile_rows = None
+            layer.shortcut = None
         elif isinstance(layer, InnerProduct) and not layer.transposed:
             layer.forward = partial(_stock_linear, layer)  # type: ignore[method-assign]
         elif isinstance(layer, Dropout) and layer.active:

@@ -1,17 +1,14 @@
 """A convolution's backward pass with about half the multiplications, on the CPU.
 
 Winograd's minimal filtering, along the height only: `rows` outputs of a kernel k high take
-rows + k - 1 one-row convolutions, in place of rows * k. Those still run in oneDNN. The forward
-pass stays direct, because its rounding decides ReLUs and the ties of max pooling.
+rows + k - 1 one-row convolutions, in place of rows * k. Those still run in oneDNN.
 """
 
 import math
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hpcdl.config.net import Shape
 
@@ -75,59 +72,38 @@ def _from_points(parts: list[Tensor], matrix: Tensor, starts: range, out: Tensor
     out.copy_(rows.view(height, count, width, channels).permute(1, 3, 0, 2))
 
 
-class Convolve(torch.autograd.Function):
-    """`padding` must be less than the kernel's size, so that no tile is padding alone."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        padding: Shape,
-        groups: int,
-        rows: int,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.geometry = padding, groups, rows
-        return torch.conv2d(x, weight, bias, 1, padding, 1, groups)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (padding, groups, rows) = ctx.saved_tensors, ctx.geometry
-        wants_x, _, wants_bias = ctx.needs_input_grad[:3]
-        of_inputs, of_kernel, of_outputs = _matrices(rows, weight.shape[2])
-        top_starts = range(0, top_grad.shape[2], rows)
-        starts = range(-padding[0], top_starts.stop - padding[0], rows)
-        # oneDNN misreads a grouped kernel unless even its axis of length 1 has the usual stride.
-        kernels = _to_points(weight, of_kernel, range(1)).transpose(1, 3)
-        strides = list(kernels.stride())
-        kernels = kernels.as_strided(kernels.shape, (*strides[:3], strides[1], strides[4]))
-        geometry = ((1, 1), (0, padding[1]), (1, 1), False, (0, 0), groups)
-        x_grad, weight_grad = torch.empty_like(x), torch.empty_like(weight)
-        kernel_grads: list[Tensor] = []
-        bias_grad = x.new_zeros(len(weight))
-        slices = math.ceil(max(x.numel(), top_grad.numel()) / _SLICE_ELEMENTS)
-        for part, dy, dx in zip(*(t.chunk(slices) for t in (x, top_grad, x_grad)), strict=True):
-            inputs, outputs = (
-                _to_points(part, of_inputs, starts),
-                _to_points(dy, of_outputs, top_starts),
+def gradients(
+    rows: int, top_grad: Tensor, x: Tensor, weight: Tensor, padding: Shape, wants_x: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    groups = x.shape[1] // weight.shape[1]
+    of_inputs, of_kernel, of_outputs = _matrices(rows, weight.shape[2])
+    top_starts = range(0, top_grad.shape[2], rows)
+    starts = range(-padding[0], top_starts.stop - padding[0], rows)
+    # oneDNN misreads a grouped kernel unless even its axis of length 1 has the usual stride.
+    kernels = _to_points(weight, of_kernel, range(1)).transpose(1, 3)
+    strides = list(kernels.stride())
+    kernels = kernels.as_strided(kernels.shape, (*strides[:3], strides[1], strides[4]))
+    geometry = ((1, 1), (0, padding[1]), (1, 1), False, (0, 0), groups)
+    x_grad, weight_grad = torch.empty_like(x), torch.empty_like(weight)
+    kernel_grads: list[Tensor] = []
+    bias_grad = x.new_zeros(len(weight))
+    slices = math.ceil(max(x.numel(), top_grad.numel()) / _SLICE_ELEMENTS)
+    for part, dy, dx in zip(*(t.chunk(slices) for t in (x, top_grad, x_grad)), strict=True):
+        inputs = _to_points(part, of_inputs, starts)
+        outputs = _to_points(dy, of_outputs, top_starts)
+        # At the point 1, the output gradients are summed over a tile: that gives the bias's.
+        found = [
+            torch.ops.aten.convolution_backward(
+                *tensors, [len(weight)], *geometry, (wants_x, True, point == _AT_ONE)
             )
-            # At the point 1, the output gradients are summed over a tile: that gives the bias's.
-            found = [
-                torch.ops.aten.convolution_backward(
-                    *tensors, [len(weight)], *geometry, (wants_x, True, point == _AT_ONE)
-                )
-                for point, tensors in enumerate(zip(outputs, inputs, kernels, strict=True))
-            ]
-            input_grads, grads, bias_grads = map(list, zip(*found, strict=True))
-            bias_grad += bias_grads[_AT_ONE]
-            if kernel_grads:
-                torch._foreach_add_(kernel_grads, grads)
-            kernel_grads = kernel_grads or grads
-            if wants_x:
-                _from_points(input_grads, of_inputs, starts, dx)
-        _from_points([g.transpose(0, 2) for g in kernel_grads], of_kernel, range(1), weight_grad)
-        grads_in_order = x_grad if wants_x else None, weight_grad, bias_grad if wants_bias else None
-        return *grads_in_order, None, None, None
+            for point, tensors in enumerate(zip(outputs, inputs, kernels, strict=True))
+        ]
+        input_grads, grads, bias_grads = map(list, zip(*found, strict=True))
+        bias_grad += bias_grads[_AT_ONE]
+        if kernel_grads:
+            torch._foreach_add_(kernel_grads, grads)
+        kernel_grads = kernel_grads or grads
+        if wants_x:
+            _from_points(input_grads, of_inputs, starts, dx)
+    _from_points([g.transpose(0, 2) for g in kernel_grads], of_kernel, range(1), weight_grad)
+    return x_grad, weight_grad, bias_grad

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpcdl.config.net import Shape
-from hpcdl.nets import winograd
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.products import is_eager_cpu_fp32, linear
+from hpcdl.nets.shortcuts import Convolve, best_shortcut
 
 
 class Weighted(Layer):
@@ -90,11 +90,10 @@ class Convolution(Weighted, Windowed):
         batch = shape[: self.channel_axis]
         positions = math.prod(batch) * math.prod(shape[-self.rank :] if self.transposed else sizes)
         self.flops = 2 * self.weight.numel() * positions * len(shapes)
-        self.tile_rows = None
-        is_plain = self.rank == 2 and {*self.stride, *self.dilation} == {1} and not self.transposed
-        if is_plain and self.padding[0] < self.kernel[0]:
-            top = (math.prod(batch), outputs, *sizes)
-            self.tile_rows = winograd.tile_rows(tuple(self.weight.shape), top, self.groups)
+        self.shortcut = None
+        if self.rank == 2 and {*self.stride, *self.dilation} == {1} and not self.transposed:
+            bottom, top = (math.prod(batch), *shape[-3:]), (math.prod(batch), outputs, *sizes)
+            self.shortcut = best_shortcut(bottom, tuple(self.weight.shape), top, self.padding)
         return [(*batch, outputs, *sizes)] * len(shapes)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor | list[Tensor]:
@@ -105,9 +104,8 @@ class Convolution(Weighted, Windowed):
         return [top.reshape(*batch, *top.shape[1:]) for top in tops]
 
     def convolve(self, x: Tensor) -> Tensor:
-        if self.tile_rows and self.weight.requires_grad and is_eager_cpu_fp32(x, self.weight):
-            tiling = (self.padding, self.groups, self.tile_rows)
-            top: Tensor = winograd.Convolve.apply(x, self.weight, self.bias, *tiling)  # type: ignore[no-untyped-call]
+        if self.shortcut and self.weight.requires_grad and is_eager_cpu_fp32(x, self.weight):
+            top: Tensor = Convolve.apply(x, self.weight, self.bias, self.padding, self.shortcut)  # type: ignore[no-untyped-call]
             return top
         geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
         return torch.convolution(x, self.weight, self.bias, *geometry, self.groups)
