@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 9
+ROUNDS = 21
 BIN = Path(sys.executable).parent
 HPCDL, RANK = str(BIN / "hpcdl"), [sys.executable, "-c", "pass"]
 DRY_RUN = [HPCDL, "submit", "--dry-run", "--scheduler"]

@@ -153,3 +153,4 @@ def main(ticket_file: str, identity: str) -> None:
 if __name__ == "__main__":
     with reported_errors():
         main(*sys.argv[1:])
+    os._exit(0)  # nothing is buffered, and the run would wait for Python to take itself apart
