@@ -13,6 +13,10 @@ from hpcdl.engines.base import Engine, Pending
 from hpcdl.errors import HpcdlError
 from hpcdl.runs.rank import Position
 
+# MPI allocates a buffer for each sum. A small one is reused and stays in cache; a large one is
+# mapped anew each time, which takes twice as long as the sum itself.
+_PIECE_BYTES_PER_RANK = 2 << 20
+
 
 def import_horovod() -> Any:
     """`horovod.torch`, or an error that says why it is no use."""
@@ -57,17 +61,22 @@ class HorovodEngine(Engine):
         super().use_device(device)
 
     def _start_sum(self, tensor: Tensor) -> Pending:
+        most = self.size * _PIECE_BYTES_PER_RANK // tensor.element_size()
+        pieces = torch.split(tensor.view(-1), most) if tensor.is_cpu else [tensor]
+        return partial(self._finish, dict(map(self._start_piece, pieces)))
+
+    def _start_piece(self, tensor: Tensor) -> tuple[str, int]:
         # A name that comes back every step with the same size skips Horovod's negotiation.
         name = f"sum.{tensor.dtype}.{tensor.numel()}"
         while name in self._names_in_use:
             name += "+"
         self._names_in_use.add(name)
-        handle = self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
-        return partial(self._finish, handle, name)
+        return name, self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
-    def _finish(self, handle: int, name: str) -> None:
-        self._hvd.synchronize(handle)
-        self._names_in_use.remove(name)
+    def _finish(self, handles: dict[str, int]) -> None:
+        for name, handle in handles.items():
+            self._hvd.synchronize(handle)
+            self._names_in_use.remove(name)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         as_bytes = tensor.view(-1).view(torch.uint8)  # Horovod refuses bool and bf16

@@ -46,6 +46,24 @@ def test_horovod_under_another_launcher_does_not_train_alone():
     assert "2 ranks were started, but Horovod sees 1" in output()
 
 
+LARGE_SUMS = """
+import torch
+from hpcdl.engines.join import joined
+with joined() as engine:
+    ramp = torch.arange(2_500_001.0)
+    tensors = [ramp * (engine.rank + 1), ramp * engine.rank, ramp[:0]]
+    for pending in [engine.start_sum(tensor) for tensor in tensors]:
+        engine.wait(pending)
+    print(f"{engine.name} {tensors[0].equal(3 * ramp)} {tensors[1].equal(ramp)}")
+"""
+
+
+@pytest.mark.horovod
+def test_horovod_adds_up_large_tensors_that_are_on_their_way_together():
+    launch(["-c", LARGE_SUMS], 2, "horovod")
+    assert output().count("horovod True True") == 2
+
+
 def test_setup_names_what_is_missing():
     done = hpcdl("setup", "horovod", env={"PATH": ""}, status=1)
     assert "needs mpirun" in done.stderr
