@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,14 @@ class Slurm(Scheduler):
     submit_program = "sbatch"
     directive_prefix = "#SBATCH"
     forbidden_in_paths = '"\\%'
+
+    def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
+        if "Could not establish a configuration source" in reply.stderr:
+            return (
+                "sbatch is installed on this machine, but belongs to no cluster. Submit from a "
+                "login node, or pass --scheduler local to run here."
+            )
+        return super()._refusal(reply)
 
     def verify(self, script: str, site: Site) -> None:
         reply = self._send(["--test-only"], site, script)

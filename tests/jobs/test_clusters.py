@@ -1,6 +1,7 @@
 """Everyday use, on real two-node Slurm and Grid Engine."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -66,6 +67,13 @@ def test_text_stays_text(cluster, engine):
         assert rank["environment"]["INHERITED"] == "yes"
         assert rank["environment"]["GLOO_SOCKET_IFNAME"] == "eth0"
     assert not Path("pwned").exists()
+
+
+def test_python_is_the_one_that_the_submitting_shell_finds(cluster):
+    active = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    where = ["python3", "-c", "import sys; print('in', sys.prefix)"]
+    hpcdl(*SUBMIT, "--nodes", 2, "--engine", "torch", "--wait", "--", *where, env=active)
+    assert log().count(f"] in {sys.prefix}\n") == 2
 
 
 def test_a_sweep_of_four_and_the_jobs_that_depend_on_it(cluster):

@@ -115,3 +115,12 @@ def test_waiting_asks_the_scheduler_ever_less_often(fake):
     (cluster.folder / "7.json").write_text('{"state": "waiting"}')
     assert "still not over" in hpcdl("wait", "run", "--timeout", 12, status=1).stderr
     assert 2 <= len((cluster.folder / "calls").read_text().split()) <= 5  # at 0, 1, 2.5, 4.75, 8 s
+
+
+def test_an_sbatch_without_a_cluster_points_to_the_local_scheduler():
+    Path("sbatch").write_text(
+        "#!/bin/sh\necho 'sbatch: fatal: Could not establish a configuration source' >&2; exit 1\n"
+    )
+    Path("sbatch").chmod(0o755)
+    command = [*SUBMIT, "--scheduler", "slurm", "--", "/bin/true"]
+    assert "--scheduler local" in hpcdl(*command, env={"PATH": str(Path.cwd())}, status=2).stderr
