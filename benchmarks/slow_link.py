@@ -40,7 +40,7 @@ def limit_links(commands: Path, mbit: int) -> None:
 
 
 def study(commands: Path, folder: Path, model: str, engine: str) -> dict[str, Any]:
-    flags = "--batch-size 16 --iterations 3 --nodes 1,2 --parallel data,hybrid"
+    flags = "--batch-size 16 --iterations 8 --nodes 1,2 --parallel data,hybrid"
     flags += f" --predict 2 --cores 1 --exclusive --scheduler slurm --engine {engine} --wait --json"
     path = f"{commands}:{os.environ['PATH']}"
     done = subprocess.run(

@@ -91,6 +91,11 @@ def _choose_cores(found: Resources, request: Request, site: Site) -> None:
         found.cores = min(wanted, site.nodes.cores or wanted)
     else:  # where GPUs are charged by the slot, one slot asks for exactly as many as are wanted
         found.cores = 1 if found.gpus and site.gpus.scope == "slot" else found.ranks_per_node
+        if found.cores < found.ranks_per_node:
+            found.notes.append(
+                f"a node's {found.ranks_per_node} ranks share one core, which may starve the GPUs. "
+                f"--cores {found.ranks_per_node} gives each its own."
+            )
 
 
 def _check_limits(found: Resources, site: Site) -> None:
