@@ -13,6 +13,7 @@ from hpcdl.runs.rank import Position
 
 # Noticing a stuck rank is the supervisor's job; a slow test or snapshot must not end the run.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
+_SWAP_TAG = 1 << 20  # apart from the tags of `send`
 
 
 def _has_nccl() -> bool:
@@ -49,7 +50,18 @@ class TorchEngine(Engine):
 
     def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         output = tensor.new_empty(sum(received))
-        dist.all_to_all_single(output, tensor, received, sent)
+        if not tensor.is_cpu:
+            dist.all_to_all_single(output, tensor, received, sent)
+            return output
+        # Gloo's own sends first. Its "ready to receive" then waits behind the data, so that the
+        # two directions of a link take turns.
+        outgoing, incoming = tensor.split_with_sizes(sent), output.split_with_sizes(received)
+        peers = [(self.rank + ahead) % self.size for ahead in range(1, self.size)]
+        requests = [dist.irecv(incoming[p], p, tag=_SWAP_TAG) for p in peers if received[p]]
+        requests += [dist.isend(outgoing[p], p, tag=_SWAP_TAG) for p in peers if sent[p]]
+        incoming[self.rank].copy_(outgoing[self.rank])
+        for request in filter(None, requests):
+            request.wait()
         return output
 
     def send(self, tensor: Tensor, rank: int, *, tag: int = 0) -> None:
