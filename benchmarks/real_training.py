@@ -26,6 +26,7 @@ from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 
 EXAMPLE = Path("examples/mnist")  # where BVLC's files look for each other
+DATA = {"lenet": EXAMPLE / "mnist_train_lmdb", "alexnet": Path("packed")}
 
 
 def make_lenet_data(caffe_bin: Path, folder: Path) -> None:
@@ -61,10 +62,10 @@ def train_steps(net: str, data: Path, folder: Path) -> Figures:
     return {"step_ms": statistics.median(record["step_ms"] for record in records[1:])}
 
 
-def compare_steps(folder: Path, rounds: int) -> None:
+def compare_steps(folder: Path, nets: list[str], rounds: int) -> None:
     make_alexnet_data(folder)
-    for net, data in (("lenet", EXAMPLE / "mnist_train_lmdb"), ("alexnet", Path("packed"))):
-        train = partial(train_steps, net, folder / data, folder)
+    for net in nets:
+        train = partial(train_steps, net, folder / DATA[net], folder)
         medians = alternate({"train": train, "time": partial(hpcdl_time, net)}, rounds)
         real, timed = (medians[name]["step_ms"] for name in ("train", "time"))
         print(f"{net}: train {real:.1f} ms, time {timed:.1f} ms, {real / timed:.2f} times")
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("what", choices=("steps", "whole"))
     parser.add_argument("caffe_bin", type=Path)
     parser.add_argument("examples", type=Path, nargs="?", help="BVLC Caffe's examples/mnist")
+    parser.add_argument("--nets", nargs="+", choices=DATA, default=list(DATA), help="for steps")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.what == "whole" and not arguments.examples:
@@ -96,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         make_lenet_data(arguments.caffe_bin.resolve(), Path(name))
         if arguments.what == "steps":
-            compare_steps(Path(name), arguments.rounds)
+            compare_steps(Path(name), arguments.nets, arguments.rounds)
         else:
             compare_whole_runs(arguments.caffe_bin.resolve(), arguments.examples, Path(name))
 
