@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install install-dev demo test lint
 
 install: .venv/.installed
+
+install-dev: .venv/.installed-dev
 
 # compileall, because pip does not compile an editable package.
 .venv/.installed: pyproject.toml constraints.txt
