@@ -63,7 +63,8 @@ def train_steps(net: str, data: Path, folder: Path) -> Figures:
 
 
 def compare_steps(folder: Path, nets: list[str], rounds: int) -> None:
-    make_alexnet_data(folder)
+    if "alexnet" in nets:
+        make_alexnet_data(folder)
     for net in nets:
         train = partial(train_steps, net, folder / DATA[net], folder)
         medians = alternate({"train": train, "time": partial(hpcdl_time, net)}, rounds)
