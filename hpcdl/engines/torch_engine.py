@@ -53,8 +53,8 @@ class TorchEngine(Engine):
         if not tensor.is_cpu:
             dist.all_to_all_single(output, tensor, received, sent)
             return output
-        # Gloo's own sends first. Its "ready to receive" then waits behind the data, so that the
-        # two directions of a link take turns.
+        # Receives are posted first. Gloo's all-to-all posts its sends first, so its "ready to
+        # receive" waits behind the data, and the two directions of a link take turns.
         outgoing, incoming = tensor.split_with_sizes(sent), output.split_with_sizes(received)
         peers = [(self.rank + ahead) % self.size for ahead in range(1, self.size)]
         requests = [dist.irecv(incoming[p], p, tag=_SWAP_TAG) for p in peers if received[p]]
