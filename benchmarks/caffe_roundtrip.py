@@ -18,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hpcdl.config.bundled import bundled
+from hpcdl.base.bundled import bundled
 from hpcdl.config.datasets import known_folder
 
 TOLERANCE = 1e-4

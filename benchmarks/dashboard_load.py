@@ -16,9 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from hpcdl.report.app import make_app
-from hpcdl.report.board import Board
-from hpcdl.report.views import run_id
+from hpcdl.dashboard.app import make_app
+from hpcdl.dashboard.board import Board
+from hpcdl.dashboard.views import run_id
 from hpcdl.runs import catalog, leases
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir

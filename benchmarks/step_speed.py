@@ -16,7 +16,7 @@ from pathlib import Path
 
 from side_by_side import HPCDL, NETS, Figures, alternate, hpcdl_time, plain_arguments, run
 
-from hpcdl.config.bundled import bundled
+from hpcdl.base.bundled import bundled
 
 SAMPLES = {"lenet": (1, 28, 28), "cifar10_full": (3, 32, 32), "alexnet": (3, 227, 227)}
 COMPILED = """

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hpcdl.api import Layer, load_net, register_layer
-    from hpcdl.jobs.api import cancel, status, submit, submit_sweep, wait
-    from hpcdl.jobs.request import Request
-    from hpcdl.jobs.status import Status
+    from hpcdl.api.jobs import cancel, status, submit, submit_sweep, wait
+    from hpcdl.api.nets import Layer, load_net, register_layer
+    from hpcdl.monitor.status import Status
+    from hpcdl.runs.request import Request
 
 __all__ = [
     "Layer",
@@ -24,16 +24,16 @@ __all__ = [
 
 # Loaded on first use: every command imports this file, and most need no torch.
 _PUBLIC = {
-    "Request": "hpcdl.jobs.request",
-    "Status": "hpcdl.jobs.status",
-    "submit": "hpcdl.jobs.api",
-    "submit_sweep": "hpcdl.jobs.api",
-    "status": "hpcdl.jobs.api",
-    "wait": "hpcdl.jobs.api",
-    "cancel": "hpcdl.jobs.api",
-    "Layer": "hpcdl.api",
-    "load_net": "hpcdl.api",
-    "register_layer": "hpcdl.api",
+    "Request": "hpcdl.runs.request",
+    "Status": "hpcdl.monitor.status",
+    "submit": "hpcdl.api.jobs",
+    "submit_sweep": "hpcdl.api.jobs",
+    "status": "hpcdl.api.jobs",
+    "wait": "hpcdl.api.jobs",
+    "cancel": "hpcdl.api.jobs",
+    "Layer": "hpcdl.api.nets",
+    "load_net": "hpcdl.api.nets",
+    "register_layer": "hpcdl.api.nets",
 }
 
 

@@ -18,8 +18,8 @@ import threading
 import time
 from typing import NoReturn
 
-from hpcdl.errors import EXIT_CONTINUE
-from hpcdl.runs.rank import deadline, heartbeat
+from hpcdl.base.errors import EXIT_CONTINUE
+from hpcdl.rank.environment import deadline, heartbeat
 
 __all__ = ["heartbeat", "requeue", "seconds_left", "should_stop"]
 

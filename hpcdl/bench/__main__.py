@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
+from hpcdl.base.errors import reported_errors
 from hpcdl.bench.perform import perform
 from hpcdl.bench.requests import Request
-from hpcdl.errors import reported_errors
 from hpcdl.runs.files import write_json
 
 if __name__ == "__main__":

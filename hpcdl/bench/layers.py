@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcdl.nets.net import Net
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 
 def clock(device: torch.device) -> Callable[[], float]:

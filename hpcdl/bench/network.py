@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from hpcdl.engines.base import Engine
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 MESSAGE_BYTES = 4 << 20
 SLOW_SHARE = 1 / 3  # of the median rank's speed

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from hpcdl.base.errors import InputError
 from hpcdl.bench.requests import Request, Scoring
 from hpcdl.bench.timing import time_step
 from hpcdl.engines.base import Engine
 from hpcdl.engines.join import granted_gpus, joined
-from hpcdl.errors import InputError
 from hpcdl.runs.metrics import finite_or_null
 from hpcdl.train import assembly, restoring
 from hpcdl.train.tuning import tuned_process

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hpcdl.base.errors import reported_errors
 from hpcdl.bench.layers import clock
 from hpcdl.bench.requests import Timing
 from hpcdl.bench.timing import WARMUP_STEPS, SameBatch, input_shapes, objective_of, with_rows
-from hpcdl.errors import reported_errors
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Step
 from hpcdl.nets.layers.activations import Dropout

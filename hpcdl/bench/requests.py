@@ -5,12 +5,14 @@ from typing import get_args
 
 import msgspec
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note, warn
+from hpcdl.config.caffe.net import NetSource, NetState, Shape, describe, parse_phase
+from hpcdl.config.caffe.net_inputs import assume_inputs
 from hpcdl.config.datasets import sample_shapes
-from hpcdl.config.net import NetSource, NetState, Shape, describe, parse_phase
-from hpcdl.config.net_inputs import assume_inputs
+from hpcdl.config.plan import NetPlan
 from hpcdl.config.solver import SPEED_KEYS, Solver
 from hpcdl.config.training import (
-    NetPlan,
     check_parallel,
     find_weights,
     model_source,
@@ -18,7 +20,6 @@ from hpcdl.config.training import (
     plan_test,
     plan_training,
 )
-from hpcdl.errors import InputError, note, warn
 
 
 class Timing(msgspec.Struct, kw_only=True, tag=True):

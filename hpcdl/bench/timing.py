@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpcdl.base.errors import InputError
 from hpcdl.bench.layers import clock, time_layers
 from hpcdl.bench.requests import Timing
-from hpcdl.config.net import Shape
-from hpcdl.config.net_data import MODULE_BATCH_SIZE
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.net_data import MODULE_BATCH_SIZE
 from hpcdl.data.feed import Batch
 from hpcdl.engines.base import Engine
-from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Step
 from hpcdl.nets.net import Net
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 from hpcdl.train import assembly, restoring
 from hpcdl.train.acceleration import in_precision
 from hpcdl.train.strategy import Objective, Strategy, Task

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import note
 from hpcdl.bench.requests import Timing
-from hpcdl.errors import HpcdlError, note
 
 Report = dict[str, Any]
 Measure = Callable[[Timing, int | None], Report | None]  # on so many ranks; None if that fails

@@ -1,5 +1,5 @@
+from hpcdl.base.log import note
 from hpcdl.cli import options as o
-from hpcdl.errors import note
 
 
 def command(runs: o.Runs) -> None:
@@ -9,7 +9,7 @@ def command(runs: o.Runs) -> None:
     Example:
       hpcdl cancel lenet 4711
     """
-    from hpcdl.jobs.control import cancel
+    from hpcdl.monitor.watch import cancel
     from hpcdl.runs.catalog import find_all
 
     cancelled = cancel(find_all(runs))

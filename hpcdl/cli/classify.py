@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from hpcdl.base.log import note
 from hpcdl.cli.options import Json
-from hpcdl.errors import note
 
 
 def command(
@@ -29,7 +29,7 @@ def command(
       hpcdl classify features.parquet --features fc8
     """
     from hpcdl.config import urls
-    from hpcdl.train.classifier import classify
+    from hpcdl.features.classifier import classify
 
     source = urls.resolve(table)
     target = urls.resolve(output or f"{source}.classifier.json")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hpcdl.errors import InputError, note, warn
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note, warn
 
 
 def command(
@@ -38,8 +39,8 @@ def command(
 
 
 def _convert_solver(source: Path, target: Path) -> None:
+    from hpcdl.base.files import write_text
     from hpcdl.config.solver_files import read_solver, solver_as_yaml
-    from hpcdl.runs.files import write_text
 
     file = read_solver(source)
     for text in file.warnings():
@@ -48,7 +49,7 @@ def _convert_solver(source: Path, target: Path) -> None:
 
 
 def _convert_weights(source: str, target: Path, model: str | None) -> None:
-    from hpcdl.api import load_net
+    from hpcdl.api.nets import load_net
     from hpcdl.nets.weight_files import read_weights, split_key, write_weights
     from hpcdl.nets.weights import load_weights, save_weights
 

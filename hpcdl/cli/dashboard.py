@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hpcdl.errors import note
+from hpcdl.base.log import note
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
       hpcdl dashboard
       hpcdl dashboard lenet-sync lenet-async --port 9000
     """
-    from hpcdl.report.dashboard import Dashboard
+    from hpcdl.dashboard.server import Dashboard
     from hpcdl.runs import catalog
 
     named = catalog.find_all(runs or [])

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note, warn
 from hpcdl.cli.options import Json
-from hpcdl.errors import InputError, note, warn
 
 MAX_SIDE_PIXELS = 16_384
 MAX_LABELS_SHOWN = 20

@@ -1,7 +1,7 @@
 import json
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.cli import options as o
-from hpcdl.errors import HpcdlError
 
 
 def command(site: o.SiteName = None, as_json: o.Json = False) -> None:
@@ -12,7 +12,7 @@ def command(site: o.SiteName = None, as_json: o.Json = False) -> None:
       hpcdl doctor
       hpcdl submit --nodes 8 --cpu --time 10m --wait -- hpcdl doctor
     """
-    from hpcdl.runs.rank import launched_position
+    from hpcdl.rank.environment import launched_position
 
     position = launched_position()
     if position and position.size > 1:
@@ -25,7 +25,7 @@ def _examine_machine(site: str | None, as_json: bool) -> None:
     from dataclasses import asdict, astuple
 
     from hpcdl.cli.tables import print_columns
-    from hpcdl.jobs.doctor import examine
+    from hpcdl.monitor.doctor import examine
 
     findings = list(examine(site))
     if as_json:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.cli import options as o
-from hpcdl.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from hpcdl.config.training import NetPlan
+    from hpcdl.config.plan import NetPlan
 
 FORMATS = ("json", "parquet")
 
@@ -42,7 +42,7 @@ def command(
           --blobs ip1,ip2 --output features.parquet
     """
     from hpcdl.config.training import find_weights
-    from hpcdl.runs.rank import launched_position
+    from hpcdl.rank.environment import launched_position
 
     file_format = file_format or ("parquet" if output.endswith(".parquet") else "json")
     if file_format not in FORMATS:
@@ -69,7 +69,7 @@ def command(
     if position and (hostfile or ranks not in (None, position.size)):
         raise InputError("a launcher has already started the ranks. Drop --ranks and --hostfile.")
     from hpcdl.engines.join import granted_gpus, joined
-    from hpcdl.train.features import Extractor
+    from hpcdl.features.extraction import Extractor
 
     gpus = granted_gpus() or (position.local_size if position and gpu else 0)
     with joined(engine, gpus) as opened:
@@ -104,7 +104,7 @@ def _plan(
 
 
 def _blob_names(blobs: str, plan: "NetPlan") -> list[str]:
-    from hpcdl.config.net import describe
+    from hpcdl.config.caffe.net import describe
 
     names = [name.strip() for name in blobs.split(",") if name.strip()]
     if not names:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from hpcdl.errors import InputError, note
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note
 
 # The labs link to the manual, which an installed package has nowhere else.
 FOLDERS = ("labs", "models", "hostfiles", "templates", "docs")
@@ -21,8 +22,8 @@ def command(
     Example:
       hpcdl init tutorial
     """
-    from hpcdl.config.bundled import bundled
-    from hpcdl.config.units import counted
+    from hpcdl.base.bundled import bundled
+    from hpcdl.base.units import counted
 
     folder = folder.expanduser()
     copied = [
@@ -37,7 +38,7 @@ def command(
 
 
 def _copy_if_absent(source: Path, target: Path) -> bool:
-    from hpcdl.runs.files import replacing
+    from hpcdl.base.files import replacing
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

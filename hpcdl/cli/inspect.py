@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
 from hpcdl.cli.options import Json
 from hpcdl.cli.tables import print_columns
-from hpcdl.errors import InputError, warn
 
 
 def command(
@@ -25,7 +26,7 @@ def command(
 
     Example: hpcdl inspect --model alexnet
     """
-    from hpcdl.config.net import NetState, describe, parse_phase
+    from hpcdl.config.caffe.net import NetState, describe, parse_phase
     from hpcdl.config.training import model_source
 
     given = dict(map(_shape, shape or ()))
@@ -34,9 +35,9 @@ def command(
     if not source.factory:
         describe(source)  # a bad file is refused before torch loads
 
+    from hpcdl.data.shapes import shapes_in_data
     from hpcdl.nets.build import build_net
     from hpcdl.nets.summary import summarize
-    from hpcdl.probe import shapes_in_data
 
     device = "cpu" if source.factory else "meta"
     net = build_net(source, shapes_in_data(source) | given, device=device)

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.log import note
 from hpcdl.cli import options as o
-from hpcdl.errors import note
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     Example:
       hpcdl logs lenet -f
     """
-    from hpcdl.jobs.control import read_log
+    from hpcdl.monitor.watch import read_log
     from hpcdl.runs.catalog import find_run
 
     is_empty = True

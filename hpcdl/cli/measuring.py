@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 
 if TYPE_CHECKING:
     from hpcdl.bench.requests import Request
@@ -30,8 +30,8 @@ def measure(
     import msgspec
 
     from hpcdl.cli.ranks import start_ranks
+    from hpcdl.rank.environment import launched_position
     from hpcdl.runs.files import read_json
-    from hpcdl.runs.rank import launched_position
 
     if launched_position():
         import torch

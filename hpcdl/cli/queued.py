@@ -4,11 +4,12 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from hpcdl.errors import EXIT_FAILED, note
+from hpcdl.base.errors import EXIT_FAILED
+from hpcdl.base.log import note
 
 if TYPE_CHECKING:
-    from hpcdl.config.training import TrainingPlan
-    from hpcdl.jobs.status import Status
+    from hpcdl.config.plan import TrainingPlan
+    from hpcdl.monitor.status import Status
     from hpcdl.runs.directory import RunDir
 
 
@@ -38,8 +39,8 @@ def report_queued(folder: "RunDir", runs: "list[RunDir]", *, wait: bool, as_json
 
 def wait_and_explain(runs: "list[RunDir]", timeout_seconds: float | None = None) -> str:
     """Returns "completed" if all did, else the state of the first that did not."""
-    from hpcdl.jobs.control import wait
-    from hpcdl.jobs.diagnose import diagnose
+    from hpcdl.monitor.watch import wait
+    from hpcdl.monitor.why import diagnose
 
     def announce(status: "Status") -> None:
         note(f"{status.name}: {status.state}")

@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcdl.errors import EXIT_BAD_INPUT, note
+from hpcdl.base.errors import EXIT_BAD_INPUT
+from hpcdl.base.log import note
 
 if TYPE_CHECKING:
     from hpcdl.runs.attempts import AttemptEnd
@@ -20,8 +21,8 @@ def start_ranks(
     engine: str = "auto",
 ) -> None:
     """Run hpcdl's own ranks to their end, with their output on stderr. Exits if one fails."""
-    from hpcdl.jobs.foreground import run_unrecorded, spec_here
-    from hpcdl.jobs.request import Request
+    from hpcdl.api.foreground import run_unrecorded, spec_here
+    from hpcdl.runs.request import Request
 
     request = Request(command=command, gpu=gpu, cpu=gpu is None, engine=engine)
     request.hostfile = str(hostfile) if hostfile else None
@@ -30,8 +31,8 @@ def start_ranks(
 
 
 def exit_unless_completed(end: "AttemptEnd", run: "RunDir | None", *, is_builtin: bool) -> None:
-    from hpcdl.jobs.attempt import exit_status
-    from hpcdl.jobs.why import explain_end
+    from hpcdl.launch.attempt import exit_status
+    from hpcdl.monitor.wording import explain_end
 
     if is_builtin and end.exit_code == EXIT_BAD_INPUT:
         sys.exit(EXIT_BAD_INPUT)  # the rank has said what is wrong

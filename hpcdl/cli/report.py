@@ -3,8 +3,9 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
 from hpcdl.cli import options as o
-from hpcdl.errors import InputError, warn
 
 
 def command(
@@ -34,8 +35,9 @@ def command(
     if output and output.is_dir():
         raise InputError(f"--output {output} is a folder. Name a file.")
 
-    from hpcdl.report import export
-    from hpcdl.runs import catalog, files
+    from hpcdl.base import files
+    from hpcdl.dashboard import export
+    from hpcdl.runs import catalog
 
     found = catalog.find_all(runs)
     if tensorboard:
@@ -45,7 +47,7 @@ def command(
         return
     export.make_folder(output.parent, "--output")
     if output.suffix.lower() != ".csv":
-        from hpcdl.report.page import offline_page
+        from hpcdl.dashboard.page import offline_page
 
         files.write_text(output, offline_page(found))
     elif not export.write_csv(found, output):

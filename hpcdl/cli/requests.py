@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hpcdl.errors import InputError
-from hpcdl.jobs.request import Request, parse_assignments
+from hpcdl.base.errors import InputError
+from hpcdl.runs.request import Request, parse_assignments
 
 _REPEATED = {"module": "modules", "directive": "directives"}
 

@@ -30,7 +30,7 @@ def command(
     """
     flags = dict(locals())
     from hpcdl.cli.queued import preflight, report_queued
-    from hpcdl.jobs.resume import resume
+    from hpcdl.queueing.resume import resume
     from hpcdl.runs.catalog import find_run
 
     given = {

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import InputError
 from hpcdl.cli import options as o
-from hpcdl.errors import InputError
 
 
 def command(
@@ -46,10 +46,12 @@ def command(
       hpcdl run --ranks-per-node 2 -- python train.py
     """
     flags = dict(locals())
+    from hpcdl.api import foreground
     from hpcdl.cli.ranks import exit_unless_completed
     from hpcdl.cli.requests import request_from
-    from hpcdl.jobs import attempt, checks, foreground
-    from hpcdl.jobs.submit import require_idle
+    from hpcdl.launch import attempt
+    from hpcdl.queueing import checks
+    from hpcdl.queueing.submit import require_idle
 
     if not command:
         raise InputError("there is nothing to run. Write the command after --.")

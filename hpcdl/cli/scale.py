@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from hpcdl.base.errors import InputError
 from hpcdl.cli import options as o
 from hpcdl.cli.measuring import Model, SolverName
-from hpcdl.errors import InputError
 
 if TYPE_CHECKING:
-    from hpcdl.jobs.request import Request
-    from hpcdl.report.scaling import Study
+    from hpcdl.runs.request import Request
+    from hpcdl.studies.scaling import Study
 
 _FOR_READING = ("study", "predict", "bandwidth", "latency", "min_efficiency", "wait", "as_json")
 _FOR_QUEUE = (
@@ -81,8 +81,8 @@ def command(
     flags = {
         key: value for key, value in locals().items() if value is not None and value is not False
     }
-    from hpcdl.report import scaling
-    from hpcdl.report.predict_link import choose_link
+    from hpcdl.studies import scaling
+    from hpcdl.studies.predict_link import choose_link
 
     choose_link(None, bandwidth, latency)  # a mistake in them must not wait for the queue
     if study:
@@ -119,8 +119,8 @@ def _check_prediction(study: "Study", flags: dict[str, Any]) -> None:
 def _plan(flags: dict[str, Any]) -> "tuple[Study, Request]":
     from hpcdl.bench.requests import plan_timing
     from hpcdl.cli.requests import request_from
-    from hpcdl.config.net import NetState
-    from hpcdl.report import scaling
+    from hpcdl.config.caffe.net import NetState
+    from hpcdl.studies import scaling
 
     if "nodes" in flags:
         _refuse(flags, ["ranks", "hostfile"], "runs ranks here, but --nodes submits jobs")
@@ -154,7 +154,7 @@ def _plan(flags: dict[str, Any]) -> "tuple[Study, Request]":
         **{key: flags.get(key) for key in ("predict", "bandwidth", "latency")},
     )
     _check_prediction(study, flags)
-    from hpcdl.report.predict_net import Anatomy
+    from hpcdl.studies.predict_net import Anatomy
 
     Anatomy(timing)
     return study, request

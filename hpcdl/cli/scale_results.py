@@ -5,15 +5,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from hpcdl.base.errors import EXIT_FAILED
+from hpcdl.base.log import note, warn
+from hpcdl.base.quoting import quote
+from hpcdl.base.units import counted
 from hpcdl.cli.queued import wait_and_explain
-from hpcdl.config.units import counted
-from hpcdl.errors import EXIT_FAILED, note, warn
-from hpcdl.jobs.diagnose import diagnose
-from hpcdl.jobs.quoting import quote
-from hpcdl.jobs.status import ACTIVE, statuses
-from hpcdl.report import scaling, scaling_table
-from hpcdl.report.predict_link import choose_link
-from hpcdl.report.scaling import Study
+from hpcdl.monitor.status import ACTIVE, statuses
+from hpcdl.monitor.why import diagnose
+from hpcdl.studies import scaling, scaling_table
+from hpcdl.studies.predict_link import choose_link
+from hpcdl.studies.scaling import Study
 
 
 def collect(
@@ -58,7 +59,7 @@ def _report(folder: Path, study: Study, min_efficiency: float, quiet: bool) -> d
     link = choose_link(results.link, study.bandwidth, study.latency)
     awaits_link = link.is_assumed and study.points[-1].parallel == scaling.LINK
     if study.predict and baseline and not awaits_link:
-        from hpcdl.report.predict import misses, predict
+        from hpcdl.studies.predict import misses, predict
 
         if link.is_assumed:
             warn("the link is only assumed. State --bandwidth and --latency, or add --nodes 1,2.")

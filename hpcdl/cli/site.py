@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from hpcdl.base.errors import InputError
 from hpcdl.cli import options as o
-from hpcdl.errors import InputError
 
 command = typer.Typer(
     no_args_is_help=True,
@@ -29,10 +29,10 @@ def init(
     """
     import yaml
 
-    from hpcdl.config.site_files import user_config_folder
-    from hpcdl.jobs.sites import discover_profile
+    from hpcdl.base.files import write_text
     from hpcdl.runs.catalog import safe_name
-    from hpcdl.runs.files import write_text
+    from hpcdl.schedulers.site_choice import discover_profile
+    from hpcdl.sites.files import user_config_folder
 
     path = output or user_config_folder() / (
         f"sites/{safe_name(name)}.yaml" if name else "site.yaml"
@@ -55,8 +55,8 @@ def list_sites() -> None:
       hpcdl site list
     """
     from hpcdl.cli.tables import print_columns
-    from hpcdl.config.site_files import load_site, named_sites
-    from hpcdl.jobs.sites import site_file
+    from hpcdl.schedulers.site_choice import site_file
+    from hpcdl.sites.files import load_site, named_sites
 
     in_use, rows = site_file(None, None, quiet=True), [("", "NAME", "SCHEDULER", "DESCRIPTION")]
     for path in dict.fromkeys([*named_sites().values(), in_use]):
@@ -82,7 +82,7 @@ def show(
     import msgspec
     import yaml
 
-    from hpcdl.jobs.sites import choose_site
+    from hpcdl.schedulers.site_choice import choose_site
 
     values = msgspec.to_builtins(choose_site(name or site, None, quiet=True))
     print(json.dumps(values) if as_json else yaml.safe_dump(values, sort_keys=False).rstrip())

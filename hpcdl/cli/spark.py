@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import EXIT_BAD_INPUT, InputError
+from hpcdl.base.log import note
 from hpcdl.cli import options as o
-from hpcdl.errors import EXIT_BAD_INPUT, InputError, note
 
 Shipped = Annotated[
     list[str] | None, Option(metavar="A,B#NAME", help="Put in each executor's folder.")
@@ -44,9 +45,9 @@ def command(
     import shlex
 
     from hpcdl.cli.requests import request_from
-    from hpcdl.jobs import checks
-    from hpcdl.jobs.prepare import default_name
-    from hpcdl.launch.spark_application import Application
+    from hpcdl.launch.starters.spark_application import Application
+    from hpcdl.queueing import checks
+    from hpcdl.queueing.prepare import default_name
 
     if not command:
         raise InputError("there is nothing to run. Write the command after --.")
@@ -73,9 +74,9 @@ def command(
         print(shlex.join(options))
         return
 
-    from hpcdl.jobs.attempt import exit_status
-    from hpcdl.jobs.spark import run_on_executors
-    from hpcdl.jobs.why import explain_end
+    from hpcdl.api.spark import run_on_executors
+    from hpcdl.launch.attempt import exit_status
+    from hpcdl.monitor.wording import explain_end
 
     run, spec, end = run_on_executors(request, application)
     if status := exit_status(end):

@@ -3,11 +3,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
+from hpcdl.base.log import note, warn
 from hpcdl.cli import options as o
-from hpcdl.errors import note, warn
 
 if TYPE_CHECKING:
-    from hpcdl.jobs.status import Status
+    from hpcdl.monitor.status import Status
 
 
 def command(
@@ -22,8 +22,8 @@ def command(
       hpcdl status lenet --json
     """
     from hpcdl.cli.tables import print_columns
-    from hpcdl.jobs.status import statuses
-    from hpcdl.report.progress import facts, progress_of
+    from hpcdl.monitor.progress import facts, progress_of
+    from hpcdl.monitor.status import statuses
     from hpcdl.runs import catalog
 
     found = statuses(catalog.find_all(runs) if runs else catalog.known_runs())
@@ -44,14 +44,14 @@ def command(
 def _to_json(status: "Status") -> dict[str, Any]:
     from dataclasses import asdict
 
-    from hpcdl.report.progress import progress_of
+    from hpcdl.monitor.progress import progress_of
 
     return {**status.to_json(), "progress": asdict(progress_of(status))}
 
 
 def _row(status: "Status") -> list[object]:
     """No cell is empty or, but for names, holds a space: awk can count the columns."""
-    from hpcdl.report.progress import duration, progress_of
+    from hpcdl.monitor.progress import duration, progress_of
 
     progress = progress_of(status)
     steps = progress.steps_text().partition(" ")[0] or "-"

@@ -77,7 +77,7 @@ def command(
     flags = dict(locals())
     from hpcdl.cli.queued import preflight, report_queued
     from hpcdl.cli.requests import request_from
-    from hpcdl.jobs import submit
+    from hpcdl.queueing import submit
 
     request = request_from(flags)
     if dry_run:

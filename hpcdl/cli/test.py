@@ -34,7 +34,7 @@ def command(
       hpcdl test --solver lenet_solver.yaml --weights RUN/model.safetensors
     """
     from hpcdl.bench.requests import plan_scoring
-    from hpcdl.config.net import NetState
+    from hpcdl.config.caffe.net import NetState
 
     request = plan_scoring(
         model=model,

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from hpcdl.base.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError
+from hpcdl.base.log import warn
 from hpcdl.cli.measuring import Level, Model, SolverName, Stages, measure
 from hpcdl.cli.options import (
     Engine,
@@ -18,7 +20,6 @@ from hpcdl.cli.options import (
     Weights,
 )
 from hpcdl.cli.tables import print_columns
-from hpcdl.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, warn
 
 
 def command(
@@ -51,8 +52,8 @@ def command(
     """
     from hpcdl.bench import trials
     from hpcdl.bench.requests import Timing, plan_timing
-    from hpcdl.config.net import NetState
-    from hpcdl.runs.rank import launched_position
+    from hpcdl.config.caffe.net import NetState
+    from hpcdl.rank.environment import launched_position
 
     if (tune or compare) and (hostfile or parallel == "async" or launched_position()):
         raise InputError(

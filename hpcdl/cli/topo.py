@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import warn
 from hpcdl.cli import options as o
-from hpcdl.errors import HpcdlError, warn
 
 
 def command(
@@ -21,11 +22,11 @@ def command(
     Example:
       hpcdl topo --pick 4
     """
+    from hpcdl.base.text import read_text
     from hpcdl.cli.tables import print_columns
-    from hpcdl.config.text import read_text
-    from hpcdl.launch.cpus import format_cpu_list
-    from hpcdl.launch.gpus import nvidia_smi, peer_access_warning
-    from hpcdl.launch.topology import parse_topology
+    from hpcdl.launch.node.cpus import format_cpu_list
+    from hpcdl.launch.node.gpus import nvidia_smi, peer_access_warning
+    from hpcdl.launch.node.topology import parse_topology
 
     text = read_text(source, "topology file") if source else nvidia_smi("topo", "-m")
     if text is None:

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note, warn
 from hpcdl.cli import options as o
-from hpcdl.errors import InputError, note, warn
 
 if TYPE_CHECKING:
-    from hpcdl.jobs.request import Request
+    from hpcdl.rank.environment import Position
     from hpcdl.runs.directory import RunDir
-    from hpcdl.runs.rank import Position
+    from hpcdl.runs.request import Request
 
 
 def command(
@@ -43,7 +44,7 @@ def command(
     """
     flags = dict(locals())
     from hpcdl.cli.requests import request_from
-    from hpcdl.runs.rank import launched_position
+    from hpcdl.rank.environment import launched_position
 
     request = request_from(flags)
     if position := launched_position():
@@ -58,11 +59,13 @@ def command(
 
 
 def _train(request: "Request", ranks: int | None, dashboard: bool) -> None:
+    from hpcdl.api import foreground
     from hpcdl.cli.queued import preflight
     from hpcdl.cli.ranks import exit_unless_completed
-    from hpcdl.jobs import attempt, foreground, training
-    from hpcdl.jobs.submit import require_idle
-    from hpcdl.launch.gpus import count_gpus
+    from hpcdl.launch import attempt
+    from hpcdl.launch.node.gpus import count_gpus
+    from hpcdl.queueing import training
+    from hpcdl.queueing.submit import require_idle
 
     if not request.gpu and not request.cpu:
         wants_gpu = training.solver_mode(request) == "GPU"
@@ -83,7 +86,7 @@ def _train(request: "Request", ranks: int | None, dashboard: bool) -> None:
     note(f"Run directory: {run.path}")
     with ExitStack() as stack:
         if dashboard:
-            from hpcdl.report.dashboard import beside
+            from hpcdl.dashboard.server import beside
 
             stack.enter_context(beside(run))
         end = attempt.run_in_foreground(run, job, spec, "plain")
@@ -92,8 +95,8 @@ def _train(request: "Request", ranks: int | None, dashboard: bool) -> None:
 
 def _train_as_rank(request: "Request", position: "Position") -> int:
     """Under torchrun, mpirun, horovodrun or srun, or as the command of one of our own jobs."""
-    from hpcdl.jobs import foreign
-    from hpcdl.runs import rank
+    from hpcdl.api import under_launcher as foreign
+    from hpcdl.rank import environment as rank
     from hpcdl.train.main import train_as_rank
 
     workers = position.size - (request.parallel == "async")

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
+from hpcdl.base.errors import EXIT_FAILED
 from hpcdl.cli import options as o
-from hpcdl.errors import EXIT_FAILED
 
 
 def command(

@@ -12,8 +12,8 @@ def command(run: o.Run, as_json: o.Json = False) -> None:
     """
     from dataclasses import asdict
 
-    from hpcdl.jobs.diagnose import diagnose
-    from hpcdl.jobs.status import statuses
+    from hpcdl.monitor.status import statuses
+    from hpcdl.monitor.why import diagnose
     from hpcdl.runs.catalog import find_run
 
     explanation = diagnose(statuses([find_run(run)])[0])

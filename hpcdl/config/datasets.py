@@ -12,9 +12,9 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.config import urls
 from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
-from hpcdl.errors import InputError, suggest
 
 Phase = Literal["train", "test"]
 # auto: whichever format is at `path`. dummy: made by `fillers`. input: shapes, but no data.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
 MAX_LINE_CHARACTERS = 8192

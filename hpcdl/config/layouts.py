@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.text import read_text
 from hpcdl.config import urls
 from hpcdl.config.labels import IMAGE_SUFFIXES
-from hpcdl.config.text import read_text
-from hpcdl.errors import InputError
 
 FileKind = Literal[
     "lmdb", "idx", "cifar", "image_folder", "image_list", "hdf5", "parquet", "vw", "text"

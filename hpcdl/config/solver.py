@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hpcdl.config.caffe.net import NetState
 from hpcdl.config.datasets import DataFiles, Transform
-from hpcdl.config.net import NetState
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Size = Annotated[int, msgspec.Meta(ge=1)]

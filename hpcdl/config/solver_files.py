@@ -10,12 +10,12 @@ from typing import Any, get_args
 import msgspec
 import yaml
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.documents import Document, parse_yaml, read_yaml
-from hpcdl.config.prototxt import MAX_PROTOTXT_BYTES, entries, parse_prototxt
+from hpcdl.base.documents import Document, parse_yaml, read_yaml
+from hpcdl.base.errors import InputError
+from hpcdl.base.text import read_text
+from hpcdl.config.caffe.prototxt import MAX_PROTOTXT_BYTES, entries, parse_prototxt
+from hpcdl.config.caffe.schema import enum_name
 from hpcdl.config.solver import IDLE_KEYS, Solver, SolverType
-from hpcdl.config.text import read_text
-from hpcdl.errors import InputError
 
 _LISTS = ("test_net", "test_net_param", "test_state", "test_iter", "stepvalue", "weights")
 # Of each group a solver has one, so setting one from the command line drops the others.

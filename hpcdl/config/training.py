@@ -4,52 +4,20 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.config import urls
-from hpcdl.config.catalog import find_model, find_solver
-from hpcdl.config.datasets import DataFiles, DataSource
-from hpcdl.config.layer_types import LOSS_TYPES, is_python_name
-from hpcdl.config.net import NetSource, NetState, Phase, describe, read_net
-from hpcdl.config.net_data import data_sources
-from hpcdl.config.solver import Solver
+from hpcdl.config.caffe.layer_types import LOSS_TYPES, is_python_name
+from hpcdl.config.caffe.net import NetSource, NetState, Phase, describe, read_net
+from hpcdl.config.caffe.net_data import data_sources
+from hpcdl.config.datasets import DataFiles
+from hpcdl.config.lookup import find_model, find_solver
+from hpcdl.config.plan import NetPlan, TrainingPlan
 from hpcdl.config.solver_files import SolverFile, read_solver
-from hpcdl.errors import InputError, suggest
 
 PARALLEL_MODES = ("data", "model", "hybrid", "async")
 _TRAIN_NET_KEYS = ("net", "net_param", "train_net", "train_net_param")
-
-
-class NetPlan(msgspec.Struct, kw_only=True):
-    """A net in one phase, and a source for each of its data layers."""
-
-    net: NetSource
-    data: list[DataSource] = []
-    test_iter: int | None = None  # batches in a test; None: the whole set, each sample once
-
-    @property
-    def batch_size(self) -> int:
-        """Per rank."""
-        return self.data[0].batch_size if self.data else 1
-
-    def warnings(self) -> tuple[str, ...]:
-        return () if self.net.factory else describe(self.net).warnings
-
-
-class TrainingPlan(msgspec.Struct, kw_only=True):
-    """It is stored in run.json, so a new field needs a default. Paths are absolute, or URLs."""
-
-    solver: Solver
-    solver_path: str
-    train: NetPlan
-    tests: list[NetPlan] = []
-    global_batch: int  # samples in one pass of all ranks; an update has `iter_size` passes
-    parallel: str = "data"
-    weights: list[str] = []  # to start from; a later file overrides an earlier one
-    snapshot: str | None = None  # to continue from: one of ours, or a .solverstate
-    keep: int | None = None  # how many snapshots
-    warnings: list[str] = []  # for whoever makes the plan to print
 
 
 def plan_training(

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from hpcdl.errors import HpcdlError, InputError, warn
+from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.log import warn
 
 RETRY_WAITS_SECONDS = (0.5, 2.0, 8.0)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.datasets import DataSource, Filler
 from hpcdl.data.order import Indices, hashed
 from hpcdl.data.reader import Array, Column, Reader
-from hpcdl.errors import InputError
 
 DUMMY_SAMPLES = {"train": 50_000, "test": 1_000}
 

@@ -15,12 +15,12 @@ import lmdb
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from hpcdl.config.caffe_schema import message_class
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.schema import message_class
 from hpcdl.data.images import Decoder, UnreadableImage
 from hpcdl.data.order import Indices
 from hpcdl.data.reader import LARGE_SAMPLE_VALUES, Array, Column, Reader, stacked
-from hpcdl.errors import InputError
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 MAX_MAPPED_BYTES = 16 << 20  # of a database, counted as this process's memory at any time
 

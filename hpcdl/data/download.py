@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
+from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.log import warn
 from hpcdl.config import urls
 from hpcdl.config.datasets import DICTIONARY_FILE, KNOWN_DATA, LABELS_FILE, data_home, known_folder
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import writing_folder
 from hpcdl.data.text import write_dictionary
-from hpcdl.errors import HpcdlError, InputError, suggest, warn
 
 TIMEOUT_SECONDS = 60
 

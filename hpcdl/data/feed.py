@@ -13,13 +13,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.datasets import DataSource
 from hpcdl.data import order
 from hpcdl.data.prefetch import process_cpus, run_ahead
 from hpcdl.data.reader import LARGE_SAMPLE_VALUES, Cached, Parts, padded
 from hpcdl.data.sources import open_reader, read_mean_image
 from hpcdl.data.transform import Transformer, channels_last, empty_batch
-from hpcdl.errors import InputError
 
 Batch = dict[str, torch.Tensor]
 Job = TypeVar("Job")

@@ -4,12 +4,12 @@ import os
 from array import array
 from collections.abc import Iterator, Sequence
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.config import urls
 from hpcdl.config.labels import IMAGE_SUFFIXES, labelled_images
 from hpcdl.data.lines import stream_lines
 from hpcdl.data.scratch import local_file
-from hpcdl.errors import InputError, suggest
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 MAX_FOLDER_DEPTH = 8
 MAX_LABEL = 1 << 24  # the last whole number that float32 holds exactly

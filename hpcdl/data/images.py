@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from hpcdl.base.errors import InputError
 from hpcdl.config import urls
 from hpcdl.data.image_lists import ImageList
 from hpcdl.data.order import Indices
 from hpcdl.data.reader import Array, Column, Reader, stacked
-from hpcdl.errors import InputError
 
 _GRAY_MODES = ("1", "L", "LA", "I", "I;16", "F")
 _SURVEYED_IMAGES = 32

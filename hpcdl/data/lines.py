@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from hpcdl.config.text import UTF16_MARKS, decoded
+from hpcdl.base.errors import InputError
+from hpcdl.base.text import UTF16_MARKS, decoded
 from hpcdl.data.scratch import derived_file
-from hpcdl.errors import InputError
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 MAX_LINE_BYTES = 16 << 20
 

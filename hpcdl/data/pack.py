@@ -14,7 +14,9 @@ from functools import partial
 
 import numpy as np
 
-from hpcdl.config.caffe_schema import message_class
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note
+from hpcdl.config.caffe.schema import message_class
 from hpcdl.data.databases import Record, write_database
 from hpcdl.data.image_lists import ImageList
 from hpcdl.data.images import Decoder, UnreadableImage, has_color, planes, read_file
@@ -22,7 +24,6 @@ from hpcdl.data.order import permuted
 from hpcdl.data.prefetch import in_order
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import writing_folder
-from hpcdl.errors import InputError, note
 
 CLASSES_FILE = "classes.txt"
 JPEG_QUALITY = 95

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hpcdl.errors import note
-from hpcdl.runs.rank import heartbeat
+from hpcdl.base.log import note
+from hpcdl.rank.environment import heartbeat
 
 LOG_INTERVAL_SECONDS = 10
 

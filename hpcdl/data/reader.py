@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcdl.base.errors import InputError
 from hpcdl.data.order import Indices
-from hpcdl.errors import InputError
 
 Array = NDArray[Any]
 # One top's samples: stacked, or a list if they are large or differ in size. Images are (C, H, W).

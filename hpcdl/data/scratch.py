@@ -12,10 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.files import replacing
+from hpcdl.base.log import note
 from hpcdl.config import urls
-from hpcdl.errors import HpcdlError, InputError, note
-from hpcdl.runs.files import replacing
-from hpcdl.runs.rank import SCRATCH, heartbeat
+from hpcdl.rank.environment import SCRATCH, heartbeat
 
 _CHUNK_BYTES = 4 << 20
 

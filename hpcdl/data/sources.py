@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
 from hpcdl.config import urls
-from hpcdl.config.caffe_schema import read_binary
+from hpcdl.config.caffe.schema import read_binary
 from hpcdl.config.datasets import DataSource, check_source
 from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
 from hpcdl.data import arrays
 from hpcdl.data.reader import Array, Parts, Reader
 from hpcdl.data.scratch import local_file
-from hpcdl.errors import InputError, warn
-from hpcdl.runs.rank import Position, launched_position
+from hpcdl.rank.environment import Position, launched_position
 
 
 def open_reader(source: DataSource) -> Reader:

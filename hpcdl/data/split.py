@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.layouts import PARTS_FILE, Layout, find_layout
 from hpcdl.data.databases import open_database, write_database
 from hpcdl.data.lines import LineFile
@@ -12,7 +13,6 @@ from hpcdl.data.order import rank_slice
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import local_file, writing_folder
 from hpcdl.data.text import is_header
-from hpcdl.errors import InputError
 from hpcdl.runs.files import write_json
 
 Item = TypeVar("Item")

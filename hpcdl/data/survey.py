@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.config.caffe_schema import message_class
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.schema import message_class
 from hpcdl.config.datasets import DataSource, Phase, named_data, with_data
 from hpcdl.config.layouts import find_layout
 from hpcdl.data.progress import progress
 from hpcdl.data.reader import Array
 from hpcdl.data.scratch import writing
 from hpcdl.data.sources import open_reader
-from hpcdl.errors import InputError
 
 SURVEYED_SAMPLES = 2_000
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.config.datasets import DataSource
 from hpcdl.data.images import Decoder, UnreadableImage
 from hpcdl.data.order import Indices
 from hpcdl.data.reader import Array, Column, Reader, stacked
 from hpcdl.data.scratch import derived_file
-from hpcdl.errors import InputError, suggest
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 
 _ROWS_PER_BLOCK = 256
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.config.datasets import DataSource
 from hpcdl.data.lines import LineFile, stream_lines
 from hpcdl.data.order import Indices
 from hpcdl.data.reader import Column, Reader
 from hpcdl.data.scratch import local_file, writing
-from hpcdl.errors import InputError, suggest
 
 PADDING, UNKNOWN, FIRST_WORD = range(3)
 DEFAULT_LENGTH = 128  # words a sample, where the net does not say

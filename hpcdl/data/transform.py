@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.datasets import DataSource
 from hpcdl.data.order import hashed
 from hpcdl.data.reader import Array, Column
-from hpcdl.errors import InputError
 
 
 class Transformer:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import mmh3
 import numpy as np
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
 from hpcdl.config.datasets import DataSource
 from hpcdl.data.lines import LineFile
 from hpcdl.data.order import Indices
 from hpcdl.data.reader import Column, Reader, padded
-from hpcdl.errors import InputError, warn
 
 HASH_BITS = 24  # all that float32 holds exactly
 

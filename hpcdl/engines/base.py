@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.errors import HpcdlError
-from hpcdl.runs.rank import Position
+from hpcdl.base.errors import HpcdlError
+from hpcdl.rank.environment import Position
 
 Pending = Callable[[], object]  # call it to wait for the collective
 

@@ -17,8 +17,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from hpcdl.errors import HpcdlError, note, warn
-from hpcdl.runs.files import replacing
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.files import replacing
+from hpcdl.base.log import note, warn
 
 HOROVOD = "horovod==0.28.1"
 _PACKAGES = ("cffi", "cloudpickle", "packaging", "setuptools", "wheel")

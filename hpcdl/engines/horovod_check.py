@@ -4,8 +4,8 @@ from importlib.metadata import version
 
 import torch
 
+from hpcdl.base.errors import HpcdlError, reported_errors
 from hpcdl.engines.join import joined
-from hpcdl.errors import HpcdlError, reported_errors
 
 
 def main() -> None:

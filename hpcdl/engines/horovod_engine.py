@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.engines.base import Engine, Pending
-from hpcdl.errors import HpcdlError
-from hpcdl.runs.rank import Position
+from hpcdl.rank.environment import Position
 
 # MPI allocates a buffer for each sum. A small one is reused and stays in cache; a large one is
 # mapped anew each time, which takes twice as long as the sum itself.

@@ -11,12 +11,13 @@ from typing import NoReturn
 
 import torch
 
+from hpcdl.base.errors import EXIT_FAILED, HpcdlError, InputError, reported_errors, suggest
+from hpcdl.base.log import warn
 from hpcdl.engines.base import Engine, PeerLostError, SoloEngine
 from hpcdl.engines.horovod_engine import HorovodEngine, import_horovod
 from hpcdl.engines.torch_engine import TorchEngine
-from hpcdl.errors import EXIT_FAILED, HpcdlError, InputError, reported_errors, suggest, warn
-from hpcdl.runs import rank as environment
-from hpcdl.runs.rank import ENGINES, Position
+from hpcdl.rank import environment
+from hpcdl.rank.environment import ENGINES, Position
 
 _MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
 # A rank that only lost its peer ends later than the peer, so that the right one is blamed.

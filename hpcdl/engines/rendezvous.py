@@ -9,9 +9,9 @@ from pathlib import Path
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
+from hpcdl.rank.environment import Position, heartbeat
 from hpcdl.runs.files import read_json, write_json
-from hpcdl.runs.rank import Position, heartbeat
 
 # A cold start of Python and torch from a busy shared file system can take minutes.
 JOIN_TIMEOUT = timedelta(minutes=10)

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.engines.base import Engine, Pending
 from hpcdl.engines.rendezvous import open_store
-from hpcdl.errors import HpcdlError
-from hpcdl.runs.rank import Position
+from hpcdl.rank.environment import Position
 
 # Noticing a stuck rank is the supervisor's job; a slow test or snapshot must not end the run.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)

@@ -6,8 +6,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from hpcdl.errors import InputError, suggest
-from hpcdl.runs.rank import ENGINES
+from hpcdl.base.errors import InputError, suggest
+from hpcdl.rank.environment import ENGINES
 
 
 def find_mpirun() -> str | None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from hpcdl.launch.spec import LaunchSpec, Node
-from hpcdl.runs import rank as rank_variables
+from hpcdl.rank import environment as rank_variables
 
 # These describe one node or one task, so the first node's values must not reach the others.
 _NODE_LOCAL = (

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from hpcdl.config.units import counted
-from hpcdl.errors import HpcdlError, warn
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import warn
+from hpcdl.base.units import counted
 from hpcdl.launch.spec import Node
 from hpcdl.schedulers.base import Host
 

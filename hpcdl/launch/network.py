@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 
 LOOPBACK = "127.0.0.1"
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcdl.config.site import Site
 from hpcdl.schedulers.base import Host, Scheduler
+from hpcdl.sites.profile import Site
 
 DEFAULT_GRACE_SECONDS = 120.0
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcdl.config.caffe_schema import read_binary
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.schema import read_binary
 
 _DATA_TAG = b"\x2a"  # field 5, packed
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import hpcdl.nets.layers  # noqa: F401 (registers them)
-from hpcdl.config.net import LayerSpec, NetDescription, NetSource, Shape, describe
-from hpcdl.config.net_inputs import assume_inputs
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.net import LayerSpec, NetDescription, NetSource, Shape, describe
+from hpcdl.config.caffe.net_inputs import assume_inputs
 from hpcdl.nets.fillers import filled
 from hpcdl.nets.layer import Context, Layer, layer_class
 from hpcdl.nets.layered import LayeredNet

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.schema import enum_name
 
 
 def filled(shape: Shape, filler: Any, seed: int) -> Tensor:

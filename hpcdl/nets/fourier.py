@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 
 _LEAST_SAVING = 2.5  # times fewer multiplications; below this, the passes over memory cost more
 _LEAST_MULTIPLICATIONS = 3 * 10**7  # of a forward pass; below this, the extra calls cost more

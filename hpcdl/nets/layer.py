@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hpcdl.config.layer_types import COMPUTED_TYPES, installed_layers, is_python_name
-from hpcdl.config.net import LayerSpec, Shape
+from hpcdl.config.caffe.layer_types import COMPUTED_TYPES, installed_layers, is_python_name
+from hpcdl.config.caffe.net import LayerSpec, Shape
 
 
 class Step(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from hpcdl.config.layer_types import LOSS_TYPES
-from hpcdl.config.net import NetDescription, Shape
-from hpcdl.errors import InputError, suggest
+from hpcdl.base.errors import InputError, suggest
+from hpcdl.config.caffe.layer_types import LOSS_TYPES
+from hpcdl.config.caffe.net import NetDescription, Shape
 from hpcdl.nets.layer import Context, Layer, Step, Tally
 from hpcdl.nets.net import Blobs, Net, Param
 from hpcdl.nets.randomness import SampleNoise

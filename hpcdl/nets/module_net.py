@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from hpcdl.config.net import NetSource, Shape
-from hpcdl.errors import InputError, suggest
+from hpcdl.base.errors import InputError, suggest
+from hpcdl.config.caffe.net import NetSource, Shape
 from hpcdl.nets.layer import Step, Tally
 from hpcdl.nets.layers.accuracy import label_ranks
 from hpcdl.nets.net import Blobs, Net, Param

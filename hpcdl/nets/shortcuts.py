@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets import fourier, winograd
 
 # (top's gradient, bottom, weight, padding, whether the first is wanted) -> the gradients of the

@@ -14,13 +14,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hpcdl.base.errors import InputError
+from hpcdl.base.files import replacing
 from hpcdl.config import urls
-from hpcdl.config.caffe_schema import MAX_BINARY_BYTES, message_class, read_binary
+from hpcdl.config.caffe.net import NetDescription
+from hpcdl.config.caffe.schema import MAX_BINARY_BYTES, message_class, read_binary
 from hpcdl.config.layouts import HDF5_MAGIC
-from hpcdl.config.net import NetDescription
-from hpcdl.errors import InputError
 from hpcdl.nets.blob_proto import store_tensor, to_tensor
-from hpcdl.runs.files import replacing
 
 Weights = dict[str, Tensor]
 

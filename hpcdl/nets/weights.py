@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.nets.layered import LayeredNet
 from hpcdl.nets.net import Net
 from hpcdl.nets.weight_files import read_weights, split_key, write_weights

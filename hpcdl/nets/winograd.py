@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # with more of them, float32 loses too many digits
 _AT_ONE = _POINTS.index(1)

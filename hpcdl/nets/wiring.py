@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpcdl.config.net import LayerSpec
+from hpcdl.config.caffe.net import LayerSpec
 from hpcdl.nets.layer import Layer
 
 

@@ -8,7 +8,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from hpcdl.errors import HpcdlError, InputError, suggest
+from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
 from hpcdl.runs.submissions import read_submission

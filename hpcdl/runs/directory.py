@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.runs.files import read_json, write_json
 
 

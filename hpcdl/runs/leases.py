@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_dataclass, write_json

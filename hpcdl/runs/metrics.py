@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 from hpcdl.runs.directory import RunDir
 
 Record = dict[str, Any]

@@ -12,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hpcdl.errors import HpcdlError, warn
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.files import replacing
+from hpcdl.base.log import warn
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import FORMAT, replacing
+from hpcdl.runs.files import FORMAT
 
 _NAME = re.compile(r"iter_(\d+)\.safetensors")
 _FACTS_KEY = "hpcdl_snapshot"

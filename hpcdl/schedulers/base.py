@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hpcdl.config.site import Site
-from hpcdl.errors import HpcdlError, InputError
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.runs.attempts import State
+from hpcdl.sites.profile import Site
 
 COMMAND_TIMEOUT_SECONDS = 120
 

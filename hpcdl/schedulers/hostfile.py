@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from hpcdl.config.text import read_text
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.base.text import read_text
 from hpcdl.schedulers.base import Host, merge_hosts
 
 MAX_HOSTFILE_BYTES = 16 << 20

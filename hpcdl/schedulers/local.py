@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcdl.config.site import Site
 from hpcdl.schedulers.base import Host, QueueEntry, RemoteStart, Scheduler
+from hpcdl.sites.profile import Site
 
 
 class Local(Scheduler):

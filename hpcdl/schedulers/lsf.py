@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcdl.config.site import Site
 from hpcdl.runs.attempts import State
 from hpcdl.schedulers.base import (
     Host,
@@ -20,6 +19,7 @@ from hpcdl.schedulers.base import (
     output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.sites.profile import Site
 
 _STATES: dict[str, State] = {
     "PEND": "pending",

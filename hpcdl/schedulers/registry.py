@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hpcdl.errors import InputError, suggest
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.schedulers.base import Host, Scheduler
 from hpcdl.schedulers.local import Local
 from hpcdl.schedulers.lsf import Lsf

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcdl.config.site import Site
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
 from hpcdl.schedulers import sge_discovery
 from hpcdl.schedulers.base import (
@@ -20,6 +19,7 @@ from hpcdl.schedulers.base import (
     output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.sites.profile import Site
 
 
 class Sge(Scheduler):

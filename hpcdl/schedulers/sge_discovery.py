@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from hpcdl.config.units import format_mib, parse_mib
+from hpcdl.base.units import format_mib, parse_mib
 from hpcdl.schedulers.base import call, output_of
 
 _SCOPES = {"YES": "slot", "JOB": "job", "HOST": "node"}

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcdl.config.site import Site
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
 from hpcdl.schedulers.base import (
     Host,
@@ -20,6 +19,7 @@ from hpcdl.schedulers.base import (
     call,
     output_of,
 )
+from hpcdl.sites.profile import Site
 
 _NATIVE_STATES: dict[State, str] = {
     "pending": "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from hpcdl.errors import InputError, reported_errors
-from hpcdl.runs import rank
+from hpcdl.base.errors import InputError, reported_errors
+from hpcdl.rank import environment as rank
 from hpcdl.runs.directory import RunDir
 from hpcdl.train.main import train_as_rank
 

@@ -8,9 +8,9 @@ from importlib import metadata
 import torch
 from torch import Tensor
 
+from hpcdl.base.log import note, warn
 from hpcdl.config.solver import Solver
 from hpcdl.data.feed import Batch
-from hpcdl.errors import note, warn
 from hpcdl.nets.layer import Step
 from hpcdl.nets.module_net import ModuleNet
 from hpcdl.train.cuda_graphs import capture, obstacle

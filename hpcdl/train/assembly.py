@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from hpcdl.config.training import NetPlan, TrainingPlan
+from hpcdl.base.errors import InputError
+from hpcdl.config.plan import NetPlan, TrainingPlan
 from hpcdl.data.order import rank_slice
 from hpcdl.engines.base import Engine
-from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 from hpcdl.nets.net import Net
 from hpcdl.train.acceleration import accelerated

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from hpcdl.base.errors import InputError
 from hpcdl.engines.torch_engine import TorchEngine
-from hpcdl.errors import InputError
 from hpcdl.nets.layer import Step
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 from hpcdl.train.strategy import StepResult, Strategy, Task
 from hpcdl.train.weights import flat, learnable
 

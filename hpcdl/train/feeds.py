@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.net import Shape
 from hpcdl.config.datasets import DataSource
-from hpcdl.config.net import Shape
 from hpcdl.data.feed import Batch, Feed
-from hpcdl.errors import InputError
 
 
 class Feeds:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from hpcdl.config.training import TrainingPlan
+from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.engines.base import Engine, PeerLostError
-from hpcdl.errors import EXIT_CONTINUE, HpcdlError
 from hpcdl.nets.layer import Step
 from hpcdl.nets.weight_files import write_weights
+from hpcdl.rank.environment import attempt, heartbeat
 from hpcdl.runs import metrics, snapshots
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.rank import attempt, heartbeat
 from hpcdl.train import assembly, restoring
 from hpcdl.train.progress import Reporter, describe
 from hpcdl.train.saving import Saver

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from hpcdl.config.training import TrainingPlan
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.config.plan import TrainingPlan
+from hpcdl.rank.environment import Position, heartbeat, launched_position
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.rank import Position, heartbeat, launched_position
 from hpcdl.train.stopping import StopWatch
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from hpcdl.config.training import TrainingPlan
-from hpcdl.errors import InputError, warn
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.train import assembly
 from hpcdl.train.restoring import choose_snapshot, kept_batch, restore
 from hpcdl.train.splitting import splittable

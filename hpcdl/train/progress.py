@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from hpcdl.errors import note
+from hpcdl.base.log import note
+from hpcdl.rank.environment import TERMINAL, attempt
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.rank import TERMINAL, attempt
 from hpcdl.train.rates import Schedule
 from hpcdl.train.strategy import StepResult, Task
 

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hpcdl.config.training import TrainingPlan
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import warn
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.engines.base import Engine
-from hpcdl.errors import InputError, warn
 from hpcdl.nets.net import Net
 from hpcdl.nets.weight_files import read_solver_state, read_weights
 from hpcdl.nets.weights import load_weights

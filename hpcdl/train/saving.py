@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hpcdl.config.training import TrainingPlan
+from hpcdl.base.errors import HpcdlError
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.data.scratch import publishing
-from hpcdl.errors import HpcdlError
 from hpcdl.nets.layered import LayeredNet
 from hpcdl.nets.net import Net
 from hpcdl.nets.weight_files import write_weights

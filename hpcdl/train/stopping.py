@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from hpcdl.runs import rank as environment
+from hpcdl.rank import environment
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 # For the ranks to exit and the script to requeue: a twentieth of the walltime, within these.

@@ -11,7 +11,7 @@ from hpcdl.data.order import rank_slice
 from hpcdl.engines.base import Engine
 from hpcdl.nets.layer import Step
 from hpcdl.nets.net import Net
-from hpcdl.runs.rank import heartbeat
+from hpcdl.rank.environment import heartbeat
 from hpcdl.train.feeds import Feeds
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from hpcdl.runs.rank import launched_position
+from hpcdl.rank.environment import launched_position
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _MADV_HUGEPAGE = 14

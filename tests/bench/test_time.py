@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from hpcdl.base.errors import InputError
 from hpcdl.cli.app import build_app
-from hpcdl.errors import InputError
 from hpcdl.runs import snapshots
 from tests.support import hpcdl
 from tests.train.harness import launch, new_run, output, train_here

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from hpcdl.base.errors import InputError
 from hpcdl.bench.requests import plan_timing
 from hpcdl.bench.trials import tune
-from hpcdl.config.net import NetState
-from hpcdl.errors import InputError
+from hpcdl.config.caffe.net import NetState
 from tests.support import hpcdl
 from tests.train.harness import SMALL_ALEXNET
 

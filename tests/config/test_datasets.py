@@ -3,6 +3,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hpcdl.base.errors import InputError
 from hpcdl.config import urls
 from hpcdl.config.datasets import (
     DataFiles,
@@ -12,7 +13,6 @@ from hpcdl.config.datasets import (
     sample_shapes,
     with_data,
 )
-from hpcdl.errors import InputError
 
 LAYER = DataSource(kind="input", transform=Transform(crop_size=24))
 

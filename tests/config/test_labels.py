@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.labels import labelled_images
 from hpcdl.data.lines import stream_lines
-from hpcdl.errors import InputError
 
 
 def read(raw):

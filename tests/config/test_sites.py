@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcdl.config.documents import parse_yaml
-from hpcdl.config.site_files import configured_site, load_site, named_sites, user_config_folder
-from hpcdl.config.units import format_clock, format_mib, parse_mib, parse_seconds
-from hpcdl.errors import InputError
+from hpcdl.base.documents import parse_yaml
+from hpcdl.base.errors import InputError
+from hpcdl.base.units import format_clock, format_mib, parse_mib, parse_seconds
+from hpcdl.sites.files import configured_site, load_site, named_sites, user_config_folder
 
 PROFILE = "scheduler: sge\ntime: 1:30:00\n\ngpus:\n  scope: job  # é\n  cores_per_gpu: 4\n"
 

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcdl.config.catalog import find_solver
+from hpcdl.base.errors import InputError
+from hpcdl.config.lookup import find_solver
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.config.solver_files import read_solver, solver_as_yaml
-from hpcdl.config.training import TrainingPlan, plan_training
-from hpcdl.errors import InputError
+from hpcdl.config.training import plan_training
 from tests.support import ROOT, SHARED
 
 GOLDENS = ROOT / "tests/goldens/solver"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.config import datasets
 from hpcdl.config.datasets import DataSource, check_source, data_home, with_data
 from hpcdl.data.download import DOWNLOADS
 from hpcdl.data.feed import Feed
-from hpcdl.errors import HpcdlError, InputError
 from tests.data.samples import invoke, whole
 from tests.support import require
 

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.datasets import DataSource, Filler, Transform, with_data
 from hpcdl.data import order
 from hpcdl.data.feed import Feed
 from hpcdl.data.prefetch import run_ahead
 from hpcdl.data.sources import read_mean_image
-from hpcdl.errors import InputError
 from tests.data.samples import GOLDENS, fashion, source, take, whole
 
 LMDB = GOLDENS / "train_lmdb"

@@ -11,12 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-from hpcdl.config.caffe_schema import message_class
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.schema import message_class
 from hpcdl.config.datasets import DataFiles, DataSource, Transform, known_folder, with_data
 from hpcdl.data.databases import write_database
 from hpcdl.data.feed import Feed
 from hpcdl.data.images import Decoder
-from hpcdl.errors import InputError
 from tests.data.samples import GOLDENS, source, take, whole
 
 Datum = message_class("Datum")

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
+from hpcdl.base.errors import InputError
 from hpcdl.data.feed import Feed
-from hpcdl.errors import InputError
 from tests.data.samples import GOLDENS, invoke, source, take, whole, write_pngs
 from tests.support import HPCDL
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.data.feed import Feed
 from hpcdl.data.order import rank_slice
 from hpcdl.data.scratch import local_file, writing
-from hpcdl.errors import HpcdlError, InputError
 from tests.data.samples import GOLDENS, invoke, source, take, whole
 
 LMDB = GOLDENS / "train_lmdb"

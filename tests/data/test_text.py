@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from hpcdl.base.errors import InputError
 from hpcdl.data.feed import Feed
 from hpcdl.data.vw import parse_example
-from hpcdl.errors import InputError
 from tests.data.samples import invoke, source, whole
 
 VW_TOPS = ("hashes", "values", "label", "importance")

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 
 import hpcdl as api
-from hpcdl.errors import InputError
-from hpcdl.jobs import stage
+from hpcdl.base.errors import InputError
 from hpcdl.launch.network import free_port
+from hpcdl.queueing import stage
 from tests.jobs.helpers import COUNTER, ECHO, echoed, ends, tiny_solver, wait_for_log
 from tests.jobs.test_script import SHELL_TEXT
 from tests.support import hpcdl, hpcdl_json, require

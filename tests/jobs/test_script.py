@@ -10,10 +10,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from hpcdl.errors import InputError
-from hpcdl.jobs.quoting import quote
-from hpcdl.jobs.request import Request
-from hpcdl.jobs.submit import dry_run
+from hpcdl.base.errors import InputError
+from hpcdl.base.quoting import quote
+from hpcdl.queueing.submit import dry_run
+from hpcdl.runs.request import Request
 from tests.jobs.helpers import AWKWARD, directives
 from tests.support import ROOT, hpcdl, require
 

@@ -5,7 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from hpcdl.config.catalog import find_model
+from hpcdl.config.lookup import find_model
 from tests.support import ROOT, hpcdl
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpcdl.launch.cpus import allowed_cpus, read_cores
+from hpcdl.launch.node.cpus import allowed_cpus, read_cores
 from tests.labs.following import follow, shows, steps_of
 from tests.support import ROOT, hpcdl, require
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcdl.errors import HpcdlError, InputError
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.launch import network
-from hpcdl.launch.blame import RankExit, blame_failure
-from hpcdl.launch.cpus import Core, format_cpu_list, parse_cpu_list, read_cores, share_cores
-from hpcdl.launch.gpus import choose_gpus
 from hpcdl.launch.layout import apportion, fit_allocation
-from hpcdl.launch.topology import parse_topology
+from hpcdl.launch.node.cpus import Core, format_cpu_list, parse_cpu_list, read_cores, share_cores
+from hpcdl.launch.node.gpus import choose_gpus
+from hpcdl.launch.node.topology import parse_topology
+from hpcdl.launch.supervisor.failures import RankExit, blame_failure
 from hpcdl.schedulers.base import Host
 from tests.support import SHARED, hpcdl, hpcdl_json
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.errors import InputError
-from hpcdl.launch.spark_application import Application
+from hpcdl.base.errors import InputError
+from hpcdl.launch.starters.spark_application import Application
 from tests.support import HPCDL, hpcdl, require
 
 TRAIN = ["train", "--solver", "lenet_solver.yaml", "--global-batch", "32"]

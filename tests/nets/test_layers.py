@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import hpcdl
-from hpcdl.config.net import NetSource
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.net import NetSource
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Step
 

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import hpcdl
+from hpcdl.base.errors import InputError
 from hpcdl.cli.app import build_app
 from hpcdl.config.solver_files import read_solver
 from hpcdl.config.training import model_source
-from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 from hpcdl.nets.weight_files import read_solver_state, read_weights, write_weights
 from hpcdl.nets.weights import load_weights, save_weights

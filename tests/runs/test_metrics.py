@@ -1,6 +1,6 @@
 import pytest
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import snapshots
 from hpcdl.runs.directory import RunDir
 

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcdl.config.site import Site
-from hpcdl.config.site_files import load_site
-from hpcdl.errors import InputError
-from hpcdl.jobs.allocation import launch_spec
-from hpcdl.jobs.request import Request
-from hpcdl.launch.starters import agent_commands
+from hpcdl.base.errors import InputError
+from hpcdl.launch.allocation import launch_spec
+from hpcdl.launch.starters.commands import agent_commands
+from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host, SchedulerError
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.schedulers.registry import SCHEDULERS, current_allocation, detect_scheduler
 from hpcdl.schedulers.slurm import expand_node_list
+from hpcdl.sites.files import load_site
+from hpcdl.sites.profile import Site
 from tests.support import ROOT
 
 

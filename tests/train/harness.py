@@ -13,7 +13,8 @@ import msgspec
 import pytest
 from safetensors.numpy import load_file
 
-from hpcdl.config.training import TrainingPlan, plan_training
+from hpcdl.config.plan import TrainingPlan
+from hpcdl.config.training import plan_training
 from hpcdl.runs.directory import RunDir
 from tests.support import ROOT
 

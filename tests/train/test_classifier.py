@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpcdl.errors import InputError
-from hpcdl.train.feature_files import write_features
+from hpcdl.base.errors import InputError
+from hpcdl.features.tables import write_features
 from tests.data.samples import invoke
 
 

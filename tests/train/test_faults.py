@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hpcdl.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import metrics, snapshots
 from tests.train.harness import (
     ENGINES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hpcdl as api
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from tests.data.samples import (  # noqa: F401
     GOLDENS,
     invoke,

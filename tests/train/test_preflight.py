@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
 from hpcdl.runs import snapshots
 from hpcdl.train import preflight
 from tests.support import ROOT

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.config.net import Shape
-from hpcdl.errors import InputError
+from hpcdl.base.errors import InputError
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, Tally, register_layer
 
 NO_LABEL = -(2**40)  # an ignore_label that no data has

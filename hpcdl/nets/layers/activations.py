@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpcdl.config.layer_checks import own_block
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.layer_checks import own_block
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.randomness import SampleNoise
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.schema import enum_name
 from hpcdl.nets.layer import Layer, register_layer
 
 

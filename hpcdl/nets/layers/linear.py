@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.products import is_eager_cpu_fp32, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.catalog import locate
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.schema import enum_name
+from hpcdl.config.lookup import locate
 from hpcdl.nets.blob_proto import read_blob
 from hpcdl.nets.layer import Layer, Tally, register_layer
 from hpcdl.nets.layers.accuracy import NO_LABEL, Classifying

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.schema import enum_name
 from hpcdl.nets.layer import Layer, register_layer
 
 # The passes over one slice of the batch then stay in a core's cache.

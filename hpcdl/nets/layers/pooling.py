@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpcdl.config.caffe_schema import enum_name
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
+from hpcdl.config.caffe.schema import enum_name
 from hpcdl.nets.layer import Layer, register_layer
 
 _LOWEST = torch.finfo(torch.float32).min

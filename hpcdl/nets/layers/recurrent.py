@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
 
 

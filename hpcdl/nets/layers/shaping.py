@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
 
 

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from hpcdl.config.net import Shape
+from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
 from hpcdl.nets.layers.linear import Weighted
 

@@ -1,0 +1,41 @@
+"""What `import hpcdl` offers for nets."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from hpcdl.base.log import warn
+from hpcdl.config.caffe.net import NetState, parse_phase
+from hpcdl.config.training import find_weights, model_source
+from hpcdl.data.shapes import shapes_in_data
+from hpcdl.nets.build import build_net
+from hpcdl.nets.layer import Layer, register_layer
+from hpcdl.nets.net import Net
+from hpcdl.nets.weights import load_weights
+
+__all__ = ["Layer", "load_net", "register_layer"]
+
+
+def load_net(
+    model: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    phase: str = "test",
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+    seed: int = 0,
+) -> Net:
+    """An `nn.Module` that maps a dict of input tensors to a dict of all named blobs.
+
+    `model` is a prototxt file, a bundled net's name or `my_pkg.nets:build`. `input_shapes`, batch
+    axis included, is for data layers that do not declare theirs, when their data is not here.
+    """
+    state = NetState(level=level, stage=list(stages))
+    source = model_source(os.fspath(model), parse_phase(phase, "phase"), state)
+    net = build_net(source, shapes_in_data(source) | dict(input_shapes or {}), seed=seed)
+    for text in net.warnings:
+        warn(text)
+    for location in find_weights(os.fspath(weights)) if weights else ():
+        for text in load_weights(net, location).warnings():
+            warn(text)
+    return net

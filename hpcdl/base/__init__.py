@@ -1,0 +1,1 @@
+"""Errors, logging, units, text and atomic files: what every other package may use."""

@@ -1,0 +1,44 @@
+"""Durations and memory sizes as people write them."""
+
+import math
+import re
+
+from hpcdl.base.errors import InputError
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_MIB = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
+_NUMBER = r"\d{1,9}(?:\.\d{1,9})?"
+
+
+def parse_seconds(text: str, what: str) -> int:
+    """`1:30:00`, `1-12:00:00`, `90m`, `2h`, `1h30m`. Schedulers disagree on `90` and `1:30`."""
+    clean = text.lower().replace(" ", "").replace("min", "m")
+    seconds = 0.0
+    if clock := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)", clean, re.ASCII):
+        parts = zip(clock.groups(), _SECONDS.values(), strict=True)
+        seconds = sum(int(count or 0) * unit for count, unit in parts)
+    elif re.fullmatch(rf"({_NUMBER}[dhms])+", clean, re.ASCII):
+        amounts = re.findall(rf"({_NUMBER})([dhms])", clean)
+        seconds = sum(float(count) * _SECONDS[unit] for count, unit in amounts)
+    if seconds <= 0:
+        raise InputError(f"{what}: {text!r} is not a length of time. Write 1:30:00, 90m or 2h.")
+    return math.ceil(round(seconds, 6))
+
+
+def parse_mib(text: str, what: str) -> int:
+    size = re.fullmatch(rf"({_NUMBER}) *([kmgt])(?:i?b)?", text.strip().lower(), re.ASCII)
+    if not size or float(size[1]) == 0:
+        raise InputError(f"{what}: {text!r} is not a size with a unit. Write 10G or 512M.")
+    return math.ceil(float(size[1]) * _MIB[size[2]])
+
+
+def format_clock(seconds: int) -> str:
+    return f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+
+
+def format_mib(mib: int) -> str:
+    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Caffe's prototxt: its schema, its nets and their older syntaxes."""

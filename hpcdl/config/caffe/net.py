@@ -1,0 +1,197 @@
+"""A net file as the list of layers of one phase, level and set of stages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.text import read_text
+from hpcdl.config.caffe.layer_checks import check_settings, idle_fields
+from hpcdl.config.caffe.layer_types import DATA_TYPES, LOSS_TYPES, check_layer_type
+from hpcdl.config.caffe.net_upgrade import input_layer, upgrade_transform, upgrade_v1_layer
+from hpcdl.config.caffe.prototxt import MAX_PROTOTXT_BYTES, entries, parse_prototxt
+from hpcdl.config.caffe.schema import enum_name
+
+Phase = Literal["TRAIN", "TEST"]
+Shape = tuple[int, ...]
+
+
+class NetState(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Selects layers by their `include` and `exclude` rules. What is unset is left to the net."""
+
+    phase: Phase | None = None
+    level: int | None = None
+    stage: list[str] = []
+
+
+class NetSource(msgspec.Struct, kw_only=True):
+    """A net, frozen: prototxt `text` from `first_line` of `path`, or a `factory` to call."""
+
+    path: str
+    text: str = ""
+    first_line: int = 1
+    factory: str | None = None  # "my_pkg.nets:build"
+    phase: Phase = "TEST"
+    state: NetState = msgspec.field(default_factory=NetState)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """One layer as written. `settings` is its whole LayerParameter message."""
+
+    name: str
+    type: str
+    bottoms: tuple[str, ...]
+    tops: tuple[str, ...]
+    phase: Phase
+    place: str
+    settings: Any
+
+    @property
+    def is_data(self) -> bool:
+        return self.type in DATA_TYPES
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: layer '{self.name}' ({self.type}): {problem}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetDescription:
+    name: str
+    path: str
+    phase: Phase
+    layers: tuple[LayerSpec, ...]
+    warnings: tuple[str, ...]  # about fields with no effect, for the caller to print once
+
+    @property
+    def data_layers(self) -> list[LayerSpec]:
+        return [layer for layer in self.layers if layer.is_data]
+
+
+def read_net(path: Path, phase: Phase = "TEST", state: NetState | None = None) -> NetSource:
+    text = read_text(path, "net file", max_bytes=MAX_PROTOTXT_BYTES)
+    return NetSource(path=str(path.absolute()), text=text, phase=phase, state=state or NetState())
+
+
+def describe(source: NetSource) -> NetDescription:
+    """Parse and filter a prototxt net, and check all that needs no shapes."""
+    net, written = _parse(source.text, source.path, source.first_line)
+    phase = source.phase
+    if net.state.HasField("phase"):
+        phase = _phase(net.state)
+    state = NetState(
+        phase=source.state.phase or phase,
+        level=net.state.level if source.state.level is None else source.state.level,
+        stage=[*net.state.stage, *source.state.stage],
+    )
+    phase = state.phase or phase
+    layers = [_spec(*item, phase) for item in written if _included(*item, state)]
+    if not layers:
+        raise InputError(f"{source.path}: the net has no layers in the {phase} phase. Add some.")
+    _check_wiring(layers)
+    return NetDescription(
+        name=net.name,
+        path=source.path,
+        phase=phase,
+        layers=tuple(layers),
+        warnings=tuple(_warnings(net, source.path, layers)),
+    )
+
+
+@lru_cache(maxsize=4)  # one text usually holds the train net and the test nets
+def _parse(text: str, path: str, first_line: int) -> tuple[Any, list[tuple[Any, str]]]:
+    net = parse_prototxt(text, "NetParameter", path, first_line)
+    if net.layer and net.layers:
+        raise InputError(f"{path}: the net mixes 'layer' and the older 'layers'. Use only 'layer'.")
+    found = list(entries(text, first_line))
+    layers = list(net.layer) or [upgrade_v1_layer(old) for old in net.layers]
+    lines = [e.line for e in found if e.name in ("layer", "layers") and e.body is not None]
+    written = [(layer, f"{path}:{line}") for layer, line in zip(layers, lines, strict=True)]
+    for layer in layers:
+        upgrade_transform(layer)
+    if net.input or net.input_dim or net.input_shape:
+        place = next(f"{path}:{entry.line}" for entry in found if entry.name.startswith("input"))
+        written.insert(0, (input_layer(net, place), place))
+    return net, written
+
+
+def _phase(message: Any) -> Phase:
+    return "TRAIN" if enum_name(message, "phase") == "TRAIN" else "TEST"
+
+
+def _included(layer: Any, place: str, state: NetState) -> bool:
+    if layer.include and layer.exclude:
+        raise InputError(f"{place}: layer '{layer.name}' has include and exclude rules. Keep one.")
+    if layer.include:
+        return any(_meets(state, rule) for rule in layer.include)
+    return not any(_meets(state, rule) for rule in layer.exclude)
+
+
+def _meets(state: NetState, rule: Any) -> bool:
+    return (
+        (not rule.HasField("phase") or _phase(rule) == state.phase)
+        and (not rule.HasField("min_level") or state.level >= rule.min_level)
+        and (not rule.HasField("max_level") or state.level <= rule.max_level)
+        and set(rule.stage) <= set(state.stage)
+        and not set(rule.not_stage) & set(state.stage)
+    )
+
+
+def _spec(layer: Any, place: str, phase: Phase) -> LayerSpec:
+    check_layer_type(layer.type, place)
+    tops = tuple(layer.top)
+    if not tops and layer.type in LOSS_TYPES:  # Caffe gives it a nameless top
+        tops = (layer.name or "loss",)
+    spec = LayerSpec(
+        name=layer.name,
+        type=layer.type,
+        bottoms=tuple(layer.bottom),
+        tops=tops,
+        phase=_phase(layer) if layer.HasField("phase") else phase,
+        place=place,
+        settings=layer,
+    )
+    for problem in check_settings(layer, len(tops)):
+        raise spec.error(problem)
+    return spec
+
+
+def _check_wiring(layers: list[LayerSpec]) -> None:
+    makers: dict[str, LayerSpec] = {}
+    for layer in layers:
+        for bottom in layer.bottoms:
+            if bottom not in makers:
+                raise layer.error(
+                    f"no earlier layer of the {layer.phase} phase has the top '{bottom}'. "
+                    + suggest(bottom, makers)
+                )
+        for index, top in enumerate(layer.tops):
+            if top in makers and layer.bottoms[index : index + 1] != (top,):
+                first = makers[top]
+                raise layer.error(
+                    f"layer '{first.name}' ({first.place}) also has the top '{top}'. Rename one."
+                )
+            makers[top] = layer
+
+
+def _warnings(net: Any, path: str, layers: list[LayerSpec]) -> Iterator[str]:
+    for name in ("debug_info", "engine"):
+        if getattr(net, name):
+            yield f"{path}: {name} has no effect here."
+    places: dict[str, list[str]] = {}
+    for layer in layers:
+        for name in idle_fields(layer.settings):
+            places.setdefault(name, []).append(layer.place)
+    for name, (first, *others) in places.items():
+        more = f", nor in {len(others)} more layers" if others else ""
+        yield f"{first}: {name} has no effect here{more}."
+
+
+def parse_phase(text: str, what: str) -> Phase:
+    if text.upper() not in ("TRAIN", "TEST"):
+        raise InputError(f"{what} cannot be '{text}'. Use train or test.")
+    return "TRAIN" if text.upper() == "TRAIN" else "TEST"

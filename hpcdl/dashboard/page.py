@@ -1,0 +1,62 @@
+"""The page, as one document that holds its style and scripts and may load nothing else."""
+
+import base64
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment
+
+from hpcdl.dashboard.curves import History
+from hpcdl.dashboard.views import RunView, run_id
+from hpcdl.monitor.progress import record_of
+from hpcdl.monitor.status import statuses
+from hpcdl.runs.directory import RunDir
+
+_SCRIPTS = ("dom.js", "charts.js", "panels.js", "main.js")
+
+
+def live_page(selected: Sequence[RunDir]) -> str:
+    return _page("hpcdl dashboard", {"selected": [run_id(run) for run in selected]})
+
+
+def offline_page(runs: Sequence[RunDir]) -> str:
+    frozen = {}
+    for status in statuses(runs):
+        view, history = RunView(status, record_of(status.run)), History(status.run)
+        while history.read_on():
+            pass
+        row = view.row()
+        frozen[row["id"]] = {"row": row, "details": view.details(), "curves": history.curves()}
+    start = {"selected": list(frozen), "frozen": frozen, "written": time.time()}
+    return _page("hpcdl report", start)
+
+
+def _page(title: str, start: dict[str, Any]) -> str:
+    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    scripts = [plotly, "\n".join(map(_asset, _SCRIPTS))]
+    # Only these two scripts may run, whatever a run's name or log holds.
+    policy = (
+        f"default-src 'none'; script-src {' '.join(map(_fingerprint, scripts))}; "
+        "style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'; form-action 'none'; "
+        f"connect-src '{'none' if 'frozen' in start else 'self'}'"
+    )
+    template = Environment(autoescape=True).from_string(_asset("page.html"))
+    return template.render(
+        title=title,
+        policy=policy,
+        style=_asset("page.css"),
+        start=json.dumps(start, separators=(",", ":")).replace("<", "\\u003c"),
+        scripts=scripts,
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("hpcdl.dashboard") / "web" / name).read_text(encoding="utf-8")
+
+
+def _fingerprint(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -1,0 +1,107 @@
+"""Serving the dashboard on loopback, and telling the user how to reach it."""
+
+import errno
+import getpass
+import logging
+import math
+import os
+import secrets
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from waitress.server import create_server
+
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note
+from hpcdl.dashboard.app import make_app
+from hpcdl.dashboard.board import Board
+from hpcdl.dashboard.page import live_page
+from hpcdl.runs import catalog
+from hpcdl.runs.directory import RunDir
+
+DEFAULT_PORT = 8080
+_PORTS_TRIED = 100
+_LAST_LOOK_SECONDS = 3.0  # two of the page's rounds
+
+
+class Dashboard:
+    """It listens from the moment it is made."""
+
+    def __init__(
+        self,
+        find: Callable[[], Sequence[RunDir]],
+        *,
+        port: int | None = None,
+        selected: Sequence[RunDir] = (),
+    ) -> None:
+        token = secrets.token_urlsafe(24)
+        sockets = _listen_on_free_port() if port is None else _listen_on(port)
+        app = make_app(Board(find), live_page(selected), token)
+        app.teardown_request(self._note_visit)
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a short queue is no news
+        self._server = create_server(
+            app, sockets=sockets, threads=4, max_request_body_size=1 << 16, ident="hpcdl"
+        )
+        self.port: int = sockets[0].getsockname()[1]
+        self.url = f"http://localhost:{self.port}/?token={token}"
+        self.visited_at = -math.inf
+
+    def serve(self) -> None:
+        """Until Ctrl-C."""
+        self._server.run()
+
+    def tunnel_advice(self) -> str:
+        host = os.uname().nodename
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            host = f"{getpass.getuser()}@{host}"
+        return (
+            "From another computer, first run this there (add -J LOGIN_NODE if ssh must go "
+            f"through one):\n  ssh -N -L {self.port}:127.0.0.1:{self.port} {shlex.quote(host)}"
+        )
+
+    def _note_visit(self, _: BaseException | None) -> None:
+        self.visited_at = time.monotonic()
+
+
+@contextmanager
+def beside(run: RunDir) -> Iterator[None]:
+    """Serve all runs, opened on this one, until the program that trains it ends."""
+    dashboard = Dashboard(catalog.known_runs, selected=[RunDir(run.path.resolve())])
+    threading.Thread(target=dashboard.serve, name="dashboard", daemon=True).start()
+    note(f"Dashboard: {dashboard.url}\n{dashboard.tunnel_advice()}")
+    yield
+    if time.monotonic() - dashboard.visited_at < _LAST_LOOK_SECONDS:
+        time.sleep(_LAST_LOOK_SECONDS)  # so that an open page shows how the run ended
+
+
+def _listen_on_free_port() -> list[socket.socket]:
+    """On a login node, someone else often has the usual one."""
+    for port in range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED):
+        with suppress(InputError):
+            return _listen_on(port)
+    return _listen_on(0)
+
+
+def _listen_on(port: int) -> list[socket.socket]:
+    """`localhost` is two addresses. Whoever held the other would be sent the token."""
+    sockets: list[socket.socket] = []
+    try:
+        sockets.append(socket.create_server(("127.0.0.1", port)))
+        try:
+            address = ("::1", sockets[0].getsockname()[1])
+            sockets.append(socket.create_server(address, family=socket.AF_INET6))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # anything else means that there is no IPv6
+                raise
+    except OSError as error:
+        for opened in sockets:
+            opened.close()
+        raise InputError(
+            f"--port {port}: {os.strerror(error.errno or 0)}. "
+            "Choose another, or leave the flag out to take a free one."
+        ) from None
+    return sockets

@@ -1,0 +1,1 @@
+"""A net's blobs for every sample, and a classifier on them."""

@@ -1,0 +1,1 @@
+"""On every node: the agent that places, starts and ends the ranks."""

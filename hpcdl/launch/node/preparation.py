@@ -1,0 +1,102 @@
+"""Done once on each node before its ranks start: GPUs, cores, the network, the archive."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.launch import network
+from hpcdl.launch.channel import Message
+from hpcdl.launch.node.claims import Claims
+from hpcdl.launch.node.cpus import Core, allowed_cpus, read_cores, share_cores
+from hpcdl.rank import environment as rank_variables
+
+
+@dataclass
+class PreparedNode:
+    address: str
+    port: int
+    environment: dict[str, str]
+    cpus: list[list[int]] = field(default_factory=list)  # a list for each rank
+    threads: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def prepare_node(order: Message, address: str, claims: Claims) -> PreparedNode:
+    """`address` is this end of the connection to the supervisor, so it routes to the first node."""
+    if order["interface"] and address != network.LOOPBACK:
+        address = network.address_of(order["interface"])
+    interface = network.interface_of(address)
+    node = PreparedNode(address, network.free_port(address), {rank_variables.GPUS: "0"})
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        node.environment[name] = os.environ.get(name, interface)
+    scratch = os.path.expandvars(order["scratch"] or os.environ.get("TMPDIR", "/tmp"))
+    node.environment[rank_variables.SCRATCH] = os.environ.get(rank_variables.SCRATCH, scratch)
+
+    near: list[set[int]] = [set()] * order["ranks"]
+    if order["gpus"]:
+        from hpcdl.launch.node.gpus import choose_gpus
+
+        choice = choose_gpus(order["gpus"], claims, **order["gpu_options"])
+        node.warnings += choice.warnings
+        node.environment |= {
+            rank_variables.GPUS: str(len(choice.names)),
+            "CUDA_VISIBLE_DEVICES": ",".join(choice.names),
+            "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # nvidia-smi's
+        }
+        near = [choice.near_cpus[rank % len(choice.names)] for rank in range(order["ranks"])]
+    elif order["hide_gpus"]:
+        node.environment["CUDA_VISIBLE_DEVICES"] = ""
+
+    shares = _place(node, near, order, claims)
+    node.cpus = [sorted(cpu for core in share for cpu in core.cpus) for share in shares]
+    disjoint = len(shares) == 1 or shares[0] != shares[1]
+    node.threads = [len(share) if disjoint else 1 for share in shares]
+    return node
+
+
+def _place(
+    node: PreparedNode, near: list[set[int]], order: Message, claims: Claims
+) -> list[list[Core]]:
+    cores, limit = read_cores(allowed_cpus()), order["cores"]
+    position, sharers = order["machine_share"]
+    if sharers > 1:  # hosts that are containers on one machine divide its cores
+        part = share_cores(cores, [set()] * sharers)[position]
+        cores = part if sharers <= len(cores) else [cores[position % len(cores)]]
+    if limit is None or limit >= len(cores):
+        return share_cores(cores, near)
+    # The scheduler counted our cores but did not fence them, so other jobs may be here.
+    free = list(cores)
+    while len(free) >= max(limit, len(near)):
+        shares = share_cores(free, near, limit)
+        wanted = sorted({core for share in shares for core in share})
+        taken = next((core for core in wanted if not claims.take(f"cpu/{core.cpus[0]}")), None)
+        if taken is None:
+            return shares
+        for core in wanted:
+            claims.release(f"cpu/{core.cpus[0]}")
+        free.remove(taken)
+    if len(near) <= len(cores):
+        node.warnings.append("other jobs hold this node's cores, so this one has to share them.")
+    return share_cores(cores, near, limit)
+
+
+def unpack_archive(archive: Path, folder: Path) -> dict[str, str]:
+    """Unpack an environment, and return the variables that put it to use."""
+    import tarfile
+    import zipfile
+
+    try:
+        if zipfile.is_zipfile(archive):
+            shutil.unpack_archive(archive, folder, "zip")
+        else:
+            with tarfile.open(archive) as tar:
+                # Not "data": that refuses the absolute link to Python which a venv has.
+                tar.extraction_filter = getattr(tarfile, "tar_filter", None)  # from 3.10.12
+                tar.extractall(folder)
+    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise HpcdlError(f"cannot unpack {archive} into {folder}: {error}") from None
+    entries = list(folder.iterdir())
+    root = entries[0] if len(entries) == 1 and (entries[0] / "bin").is_dir() else folder
+    return {"HPCDL_ARCHIVE": str(folder), "PATH": f"{root / 'bin'}:{os.environ.get('PATH', '')}"}

@@ -1,0 +1,88 @@
+"""One child of an agent: started pinned, with its output and heartbeat on pipes."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.launch.node.guard import Guard, family, process_state
+from hpcdl.rank.environment import HEARTBEAT_FD
+
+
+class RankProcess:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        cwd: str,
+        cpus: Sequence[int],
+        guard: Guard,
+    ) -> None:
+        pipes = {name: os.pipe() for name in ("stdout", "stderr", "beat")}
+        beat = pipes["beat"][1]
+        os.set_blocking(beat, False)
+
+        def enter() -> None:
+            guard.watch_session(os.getpid())  # from here, so that there is no unguarded moment
+            if cpus and hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(0, cpus)
+
+        try:
+            self._process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env={**environment, "PWD": cwd, HEARTBEAT_FD: f"{beat}:{os.fstat(beat).st_ino}"},
+                stdin=subprocess.DEVNULL,
+                stdout=pipes["stdout"][1],
+                stderr=pipes["stderr"][1],
+                pass_fds=[beat],
+                start_new_session=True,
+                preexec_fn=enter,
+            )
+        except OSError as error:
+            raise HpcdlError(
+                f"cannot start {error.filename or command[0]!r} on {os.uname().nodename}: "
+                f"{error.strerror}. Check the name, and that the job's environment provides it."
+            ) from None
+        self.pid = self._process.pid
+        self.streams = {reader: name for name, (reader, _) in pipes.items()}
+        for reader, writer in pipes.values():
+            os.set_blocking(reader, False)
+            os.close(writer)
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    def signal(self, number: int) -> None:
+        """To the rank alone: its loader workers would die of a signal meant as a warning."""
+        self._process.send_signal(number)
+
+    def dump_stacks(self) -> str:
+        """Make Python print its stacks and end. Returns the state the rank was in."""
+        import resource
+
+        members = family([self.pid]) or [self.pid]
+        states = [process_state(pid) for pid in members]
+        for pid in [pid for pid in members if _is_python(pid)][:1] or members[:1]:
+            with suppress(OSError, AttributeError):
+                resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+            with suppress(OSError):
+                os.kill(pid, signal.SIGABRT)
+                os.kill(pid, signal.SIGCONT)
+        return "T" if "T" in states else states[0]
+
+
+def _is_python(pid: int) -> bool:
+    return Path(f"/proc/{pid}/exe").resolve().name.startswith("python")
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed on this node for want of memory."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

@@ -1,0 +1,1 @@
+"""The programs that put agents on the nodes."""

@@ -1,0 +1,1 @@
+"""The state and progress of runs, and why. It only reads."""

@@ -1,0 +1,136 @@
+"""Checks of this machine, each with what was found and, if it is wrong, the fix."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.units import counted
+from hpcdl.launch.engine import find_mpirun, horovod_problem
+from hpcdl.launch.environment import NARROWING, intel_openmp
+from hpcdl.launch.node import cpus, gpus
+from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.site_choice import choose_site, require_scheduler
+
+_TORCH_FACTS = """
+import os, torch
+torch.ones(1 << 22).sum()
+masks = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
+print(torch.__version__, torch.cuda.device_count(), *sorted(set().union(*masks)))
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "note", "problem"]
+    detail: str
+
+
+def examine(site: str | None) -> Iterator[Finding]:
+    yield _scheduler(site)
+    yield from _torch_gpus_and_pinning()
+    yield _horovod()
+    yield _ipex()
+
+
+def _scheduler(flag: str | None) -> Finding:
+    try:
+        site = choose_site(flag, None, quiet=True)
+        if site.scheduler == "local":
+            return Finding("scheduler", "note", "none in use: jobs run on this machine")
+        require_scheduler(site)
+        scheduler_named(site.scheduler).query(["1"])
+    except HpcdlError as error:
+        return Finding("scheduler", "problem", str(error))
+    return Finding("scheduler", "ok", f"{site.scheduler} answers; site {site.name}")
+
+
+def _torch_gpus_and_pinning() -> Iterator[Finding]:
+    cores = cpus.read_cores(cpus.allowed_cpus())
+    given = cores[-1].cpus
+    environment = {name: text for name, text in os.environ.items() if name not in NARROWING}
+    pin = f"import os; os.sched_setaffinity(0, {given})"
+    reply = _run([sys.executable, "-c", pin + _TORCH_FACTS], environment)
+    if reply.returncode:
+        yield Finding("torch", "problem", f"does not start pinned: {_last_line(reply)}")
+        return
+    version, devices, *used = reply.stdout.splitlines()[-1].split()
+    yield Finding("torch", "ok", version)
+
+    present = gpus.count_gpus()
+    if present > int(devices):
+        detail = (
+            f"{present} here, but torch sees {devices}. Install a CUDA build that suits the driver."
+        )
+        yield Finding("GPUs", "problem", detail)
+    else:
+        yield Finding("GPUs", "ok" if present else "note", f"{devices} that CUDA can use")
+
+    nodes = len({core.numa_node for core in cores})
+    threads = (
+        "Intel OpenMP pins each thread" if intel_openmp() else "threads stay on the rank's cores"
+    )
+    if tuple(map(int, used)) == given:
+        shape = f"{counted(len(cores), 'core')} on {counted(nodes, 'NUMA node')}"
+        yield Finding("pinning", "ok", f"{shape}; {threads}")
+    else:
+        detail = f"a rank given CPUs {given} ran on {used}. Unset KMP_AFFINITY and LD_PRELOAD."
+        yield Finding("pinning", "problem", detail)
+
+
+def _horovod() -> Finding:
+    if problem := horovod_problem():
+        level: Literal["note", "problem"] = "problem" if _version("horovod") else "note"
+        return Finding("Horovod", level, f"{problem}. `hpcdl setup horovod` builds it.")
+    permissive = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    permissive |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
+    size = "import horovod.torch as hvd; hvd.init(); print(f'size {hvd.size()}.')"
+    mpirun = find_mpirun() or "mpirun"
+    reply = _run([mpirun, "-n", "2", sys.executable, "-c", size], {**os.environ, **permissive})
+    if reply.stdout.count("size 2.") == 2:
+        return Finding("Horovod", "ok", f"{_version('horovod')}; two ranks met under {mpirun}")
+    cause = _last_line(reply) if reply.returncode else "each rank thinks that it is alone"
+    return Finding("Horovod", "problem", f"under {mpirun}: {cause}. Use the MPI it was built for.")
+
+
+def _ipex() -> Finding:
+    ipex, torch = _version("intel-extension-for-pytorch"), _version("torch") or ""
+    if ipex is None:
+        return Finding("IPEX", "note", "not installed; it ended at torch 2.8, and torch has oneDNN")
+    if ipex.split(".")[:2] == torch.split(".")[:2]:
+        return Finding("IPEX", "ok", ipex)
+    detail = (
+        f"{ipex} crashes on import beside torch {torch}, so hpcdl leaves it alone. Uninstall it."
+    )
+    return Finding("IPEX", "note", detail)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _run(command: list[str], environment: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", "no answer in 180 s")
+
+
+def _last_line(reply: subprocess.CompletedProcess[str]) -> str:
+    lines = [line for line in reply.stderr.splitlines() if line.strip("- ")]
+    return lines[-1] if lines else f"exit status {reply.returncode}"

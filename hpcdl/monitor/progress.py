@@ -1,0 +1,169 @@
+"""How far a run has got, from the end of its metrics. `status` uses this, so it needs no numpy."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.monitor.status import Status
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.following import is_main_test, recent_records
+from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
+
+MOST_METRICS = 64  # of one run
+_HOSTS_SHOWN = 8
+
+
+@dataclass(kw_only=True)
+class Progress:
+    """Its fields are the keys of `progress` in `status --json`."""
+
+    iteration: int | None = None
+    max_iter: int | None = None
+    train: dict[str, float | None] = field(default_factory=dict)  # None: NaN or infinite
+    test: dict[str, float | None] = field(default_factory=dict)
+    test_iteration: int | None = None
+    seconds_left: float | None = None  # of training
+    walltime_seconds_left: float | None = None
+
+    @property
+    def fraction(self) -> float | None:
+        if self.iteration is None or not self.max_iter:
+            return None
+        return min(1.0, self.iteration / self.max_iter)
+
+    def steps_text(self) -> str:
+        if self.iteration is None:
+            return ""
+        if not self.max_iter:
+            return str(self.iteration)
+        return f"{self.iteration}/{self.max_iter} ({100 * self.iteration // self.max_iter}%)"
+
+
+def record_of(run: RunDir) -> dict[str, Any]:
+    """Empty for a damaged run, whose status says what is wrong."""
+    with suppress(HpcdlError):
+        return run.record()
+    return {}
+
+
+def section(record: dict[str, Any], *keys: str) -> dict[str, Any]:
+    for key in keys:
+        record = inner if isinstance(inner := record.get(key), dict) else {}
+    return record
+
+
+def progress_of(status: Status, record: dict[str, Any] | None = None) -> Progress:
+    record = record_of(status.run) if record is None else record
+    records, result = recent_records(status.run), _result(status)
+    steps = [item for item in records if item["phase"] == "train"]
+    progress = Progress()
+    if steps:
+        progress.train = _measurements(steps[-1])
+    if tests := list(filter(is_main_test, records)):
+        progress.test, progress.test_iteration = _measurements(tests[-1]), tests[-1]["iteration"]
+    if records:
+        progress.iteration = records[-1]["iteration"]
+    if result.get("state") in ("completed", "stopped") and result.get("attempt") == status.attempts:
+        progress.iteration = _count(result.get("iterations")) or progress.iteration
+
+    # With `epochs`, only the trainer knows the number: it depends on the size of the data.
+    solver = section(record, "training", "solver")
+    planned = None if solver.get("epochs") else solver.get("max_iter")
+    totals = (steps[-1].get("max_iter") if steps else None, result.get("max_iter"))
+    progress.max_iter = next(filter(None, map(_count, (planned, *totals))), None)
+
+    if status.state == "running":
+        now = time.time()
+        if status.lease and status.lease.deadline:
+            progress.walltime_seconds_left = max(0.0, status.lease.deadline - now)
+        if steps and progress.max_iter:
+            progress.seconds_left = _seconds_left(steps, progress.max_iter, now)
+    return progress
+
+
+def facts(status: Status, progress: Progress) -> list[tuple[str, str]]:
+    """A run in a few labelled lines, for the terminal and the page alike."""
+    entry, lease = status.entry, status.lease
+    is_queued = entry and status.scheduler != "local"
+    native = f" ({entry.reason or entry.native_state})" if entry and is_queued else ""
+    ranks = ""
+    if lease and lease.hosts:
+        unnamed = len(lease.hosts) - _HOSTS_SHOWN
+        more = f" and {unnamed} more" if unnamed > 0 else ""
+        ranks = f"{lease.ranks} on {', '.join(lease.hosts[:_HOSTS_SHOWN])}{more}"
+    left, walltime = progress.seconds_left, progress.walltime_seconds_left
+    is_short = left is not None and walltime is not None and walltime < left
+    tested = f"{_listed(progress.test)} at iteration {progress.test_iteration}"
+    rows = [
+        ("name", str(status.name)),
+        ("state", status.state + native),
+        ("job", f"{status.job_id} ({status.scheduler})" if status.job_id else "in the foreground"),
+        ("attempts", str(status.attempts)),
+        ("run", str(status.run.path)),
+        ("ranks", ranks),
+        ("progress", progress.steps_text()),
+        ("train", _listed(progress.train)),
+        ("test", tested if progress.test else ""),
+        ("time left", duration(left)),
+        ("walltime left", duration(walltime) + is_short * ", too little to finish in this attempt"),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def duration(seconds: float | None) -> str:
+    """To two units: 45s, 3m 20s, 2h 05m, 3d 04h."""
+    if seconds is None:
+        return ""
+    whole = round(seconds)
+    for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m")):
+        if whole >= size:
+            return f"{whole // size}{unit} {whole % size // part:02d}{part_unit}"
+    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{whole}s"
+
+
+def _seconds_left(steps: list[Record], max_iter: int, now: float) -> float | None:
+    """By the clock if it can be, which counts tests and snapshots but no wait in the queue."""
+    last = steps[-1]
+    timed = [
+        (step["iteration"], moment)
+        for step in steps
+        if step.get("attempt") == last.get("attempt") and (moment := finite(step.get("time")))
+    ]
+    if len(timed) > 1 and timed[-1][0] > timed[0][0] and timed[-1][1] > timed[0][1]:
+        span = timed[-1][1] - timed[0][1]
+        pace = span / (timed[-1][0] - timed[0][0])
+        # Count down between records, but no further than the next: the run may be stuck.
+        elapsed = min(max(0.0, now - timed[-1][1]), span / (len(timed) - 1))
+    elif step_ms := finite(last.get("step_ms")):
+        pace, elapsed = step_ms / 1e3, 0.0
+    else:
+        return None
+    return finite(max(0.0, pace * (max_iter - last["iteration"]) - elapsed))
+
+
+def _result(status: Status) -> dict[str, Any]:
+    with suppress(HpcdlError):
+        return status.run.result() or {}
+    return {}
+
+
+def _measurements(record: Record) -> dict[str, float | None]:
+    numbers = [
+        (name, finite(value))
+        for name, value in record.items()
+        if name not in PLACE_KEYS and (value is None or type(value) in (int, float))
+    ]
+    return dict(numbers[:MOST_METRICS])
+
+
+def _count(value: object) -> int | None:
+    return int(number) if (number := finite(value)) and number >= 1 else None
+
+
+def _listed(values: dict[str, float | None]) -> str:
+    return ", ".join(
+        f"{name} {'NaN' if value is None else format(value, '.5g')}"
+        for name, value in values.items()
+    )

@@ -1,0 +1,98 @@
+"""The state of runs: from what they recorded, and from one query of the scheduler for the rest."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.runs import leases, submissions
+from hpcdl.runs.attempts import AttemptEnd, State, read_end
+from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers.base import QueueEntry, SchedulerError
+from hpcdl.schedulers.registry import scheduler_named
+
+ACTIVE = ("pending", "running")
+
+
+@dataclass(kw_only=True)
+class Status:
+    run: RunDir
+    name: str = ""
+    state: State = "unknown"
+    job_id: str | None = None
+    scheduler: str = "local"
+    attempts: int = 0
+    lease: leases.Lease | None = None  # of the present job's latest attempt
+    end: AttemptEnd | None = None  # of that attempt
+    entry: QueueEntry | None = None
+    query_error: str | None = None
+    is_recorded: bool = False  # the run directory itself says that this is the end
+
+    def to_json(self) -> dict[str, Any]:
+        keys = ("name", "state", "job_id", "scheduler", "attempts")
+        return {"run": str(self.run.path), **{key: getattr(self, key) for key in keys}}
+
+
+def statuses(runs: Sequence[RunDir]) -> list[Status]:
+    found = [_recorded(run) for run in runs]
+    open_by_scheduler = defaultdict(list)
+    for index, status in enumerate(found):
+        if not status.is_recorded and status.job_id:
+            open_by_scheduler[status.scheduler].append(index)
+    for name, indices in open_by_scheduler.items():
+        try:
+            entries = scheduler_named(name).query([found[index].job_id or "" for index in indices])
+        except SchedulerError as error:
+            for index in indices:
+                found[index].state, found[index].query_error = "unknown", str(error)
+            continue
+        for index in indices:
+            entry = entries.get(found[index].job_id or "")
+            if not entry or entry.state not in ACTIVE:
+                found[index] = _recorded(found[index].run)  # it may have ended as we asked
+            if not found[index].is_recorded:
+                _add_queue_entry(found[index], entry)
+    return found
+
+
+def _recorded(run: RunDir) -> Status:
+    try:
+        status = Status(run=run, name=run.record().get("name", run.path.name))
+        submission, lease = submissions.read_submission(run), leases.newest_lease(run)
+        if submission:
+            status.job_id, status.scheduler = submission.job_id, submission.scheduler
+        status.attempts = lease.attempt if lease else 0
+        if lease and lease.attempt >= (submission.first_attempt if submission else 1):
+            status.lease, status.end = lease, read_end(run, lease.attempt)
+    except (HpcdlError, TypeError) as error:  # one damaged run must not hide the others
+        problem = f"{run.path} is damaged: {error}"
+        return Status(run=run, name=run.path.name, query_error=problem, is_recorded=True)
+
+    status.is_recorded = True
+    if status.end and status.end.state == "completed":
+        status.state = "completed"
+    elif status.end and not status.end.continued:
+        status.state = status.end.state
+    elif submissions.is_cancelled(run):
+        status.state = "cancelled"
+    elif submissions.setup_failure(run) is not None:
+        status.state = "failed"
+    else:
+        status.is_recorded = False
+        if status.end:  # to be continued, which holds only while the scheduler has the job
+            status.state = status.end.state
+        elif status.lease and status.scheduler == "local" and leases.looks_alive(run, status.lease):
+            status.state = "running"
+        elif status.lease:
+            status.state = leases.vanished(run, status.lease).state
+    return status
+
+
+def _add_queue_entry(status: Status, entry: QueueEntry | None) -> None:
+    status.entry = entry
+    if entry is None or (status.scheduler == "local" and status.state == "running"):
+        return
+    # Only the job's own record can say "completed": a script may exit 0 having done nothing.
+    if entry.state != "completed" and (entry.state in ACTIVE or not status.end):
+        status.state = entry.state

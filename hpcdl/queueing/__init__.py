@@ -1,0 +1,1 @@
+"""Request + site -> record and script; check, stage, submit, resume, cancel."""

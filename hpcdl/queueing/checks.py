@@ -1,0 +1,144 @@
+"""Mistakes in a user's command and environment that can be found before the job waits."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note, warn
+from hpcdl.config.urls import refuse_credentials
+from hpcdl.runs.record import Job
+from hpcdl.runs.request import Request, check_word
+from hpcdl.schedulers.slurm import expand_node_list
+
+MAX_PARSED_SCRIPT_BYTES = 2 << 20
+_SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(API|ACCESS)_KEY")
+
+
+def with_absolute_paths(request: Request) -> Request:
+    """Check that the named files exist. The job may run, or be resumed, from another folder."""
+    changes: dict[str, object] = {}
+    is_image_url = "://" in (request.container or "")
+    for name in ("before", "archive", "template", "venv", "container", "conda", "hostfile"):
+        text = getattr(request, name)
+        if (
+            not text
+            or (name == "container" and is_image_url)
+            or (name == "conda" and "/" not in text)
+        ):
+            continue
+        path = Path(os.path.abspath(Path(text).expanduser()))
+        needed = path / "bin" / "activate" if name == "venv" else path
+        if not needed.exists():
+            raise InputError(f"--{name} {text}: there is no {needed}. Check the path.")
+        changes[name] = str(path)
+    if request.before and b"\r\n" in Path(str(changes["before"])).read_bytes()[:4096]:
+        raise InputError(f"--before {request.before} has Windows line ends. Run dos2unix on it.")
+    return replace(request, exclude=_host_names(request.exclude), **changes)
+
+
+def without_secrets(request: Request) -> Request:
+    """The script and run.json are kept for ever, so a secret travels in the environment instead."""
+    for word in [*request.command, *request.overrides, request.container or ""]:
+        if "://" in word:
+            refuse_credentials(word)
+    secrets = {name: value for name, value in request.env.items() if _SECRET_NAME.search(name)}
+    if secrets:
+        note(f"{', '.join(secrets)} goes to the job unsaved. To resume the run, export it first.")
+        os.environ.update(secrets)
+    return replace(request, env={k: v for k, v in request.env.items() if k not in secrets})
+
+
+def _host_names(lists: list[str]) -> list[str]:
+    for text in lists:
+        if not re.fullmatch(r"([\w.,-]|\[\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*\])+", text):
+            raise InputError(f"--exclude cannot be {text!r}. Write host names: a,b or n[01-04].")
+    names = [name for text in lists for name in expand_node_list(text)]
+    for name in names:
+        check_word("--exclude", name)
+    return names
+
+
+def python_script(command: list[str]) -> Path | None:
+    """The file in `python [OPTIONS] FILE ...` or `./FILE.py ...`."""
+    if command[0].endswith(".py"):
+        return Path(command[0])
+    if re.fullmatch(r"python[\d.]*", Path(command[0]).name):
+        for word in command[1:]:
+            if word not in ("-u", "-O", "-OO", "-B", "-s", "-E", "-I"):
+                return None if word.startswith("-") else Path(word)
+    return None
+
+
+def check_command(request: Request, cwd: Path) -> None:
+    program, script = request.command[0], python_script(request.command)
+    if request.container or request.before or request.archive:  # any of them may bring the files
+        return
+    path = f"{request.env.get('PATH', os.environ.get('PATH', ''))}:{Path(sys.executable).parent}"
+    is_missing = not shutil.which(cwd / program if "/" in program else program, path=path)
+    if is_missing and ("/" in program or not request.has_own_environment):
+        fix = "Check its name, or name its environment with --module, --conda or --venv."
+        if (cwd / program).is_file():
+            fix = f"Write `python {program}` or `bash {program}`."
+        raise InputError(f"cannot run {program!r}: there is no such executable. {fix}")
+    if script is None:
+        return
+    if not (cwd / script).exists():
+        raise InputError(f"{script} does not exist in {cwd}. Check the path.")
+    if (cwd / script).is_file() and (cwd / script).stat().st_size < MAX_PARSED_SCRIPT_BYTES:
+        _check_syntax(cwd / script, is_our_python=_is_our_python(request, path))
+
+
+def _is_our_python(request: Request, path: str) -> bool:
+    found = shutil.which(request.command[0], path=path)
+    return (
+        not request.has_own_environment
+        and bool(found)
+        and Path(found or "").samefile(sys.executable)
+    )
+
+
+def _check_syntax(script: Path, *, is_our_python: bool) -> None:
+    try:
+        ast.parse(script.read_bytes(), str(script))
+    except SyntaxError as error:
+        message = f"{script}:{error.lineno}: {error.msg}. The job would fail at once."
+        if is_our_python:
+            raise InputError(message) from None
+        warn(f"{message} (Unless its Python is newer than this one.)")
+
+
+def check_modules(modules: list[str]) -> None:
+    """A warning only: compute nodes may have other modules, and one may unlock the next."""
+    test = 'type module >/dev/null 2>&1 || exit 0; module load "$@"'
+    if (
+        modules
+        and subprocess.run(["bash", "-c", test, "-", *modules], capture_output=True).returncode
+    ):
+        warn(f"`module load {' '.join(modules)}` fails on this machine. Check `module avail`.")
+
+
+def local_shortfall(job: Job) -> str | None:
+    """Why this machine, which is all there is without a scheduler, cannot meet the request."""
+    from hpcdl.launch.node.gpus import count_gpus
+
+    resources = job.resources
+    if job.site.scheduler != "local" or job.request.hostfile:
+        return None
+    if resources.nodes > 1:
+        return (
+            f"--nodes {resources.nodes} needs a scheduler, and this job would run on this machine "
+            "alone. Use --ranks-per-node here, or submit from a cluster's login node."
+        )
+    if resources.gpus and (count := count_gpus()) < resources.gpus:
+        return (
+            f"--gpus {resources.gpus} cannot be met: the job would run on this machine, which has "
+            f"{count}. Use --cpu, or submit from a cluster's login node."
+        )
+    return None

@@ -1,0 +1,155 @@
+"""Request -> jobs that are ready to queue. Nothing is written here."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpcdl.base.errors import InputError
+from hpcdl.base.log import note
+from hpcdl.launch.engine import settle_engine
+from hpcdl.queueing import checks
+from hpcdl.queueing.resources import resolve_resources
+from hpcdl.queueing.stage import Stage, git_state, plan_stage
+from hpcdl.queueing.sweep import at_point, sweep_points
+from hpcdl.queueing.training import plan_for, to_record
+from hpcdl.runs.catalog import find_runs
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import TRAINER, Job
+from hpcdl.runs.request import Request
+from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.site_choice import choose_site
+from hpcdl.sites.profile import Site
+
+_DEFAULT_SOLVER = "solver.yaml"
+_TIMING_JOB = ["-m", "hpcdl", "time", "--model", "alexnet", "--iterations", "20"]
+_TRAINING_FLAGS = ("overrides", "weights", "snapshot", "global_batch", "keep")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    jobs: list[Job]  # several for a sweep
+    stage: Stage | None
+
+    def placed(self, folder: RunDir) -> dict[RunDir, Job]:
+        """Each job by its run directory, pointing at the code frozen in `folder`."""
+        jobs, stage = self.jobs, self.stage
+        if stage:
+            jobs = [_staged(job, stage, folder) for job in jobs]
+        if len(jobs) == 1:
+            return {folder: jobs[0]}
+        width = len(str(len(jobs)))
+        return {RunDir(folder.path / f"{n:0{width}}"): job for n, job in enumerate(jobs, 1)}
+
+
+def prepare(request: Request) -> Prepared:
+    site = choose_site(request.site, request.scheduler)
+    request = checks.with_absolute_paths(checks.without_secrets(_with_default_work(request)))
+    if request.hostfile:
+        request = _shaped_by_hostfile(request, site, Path(request.hostfile))
+    request.after = [str(run.path) for word in request.after for run in find_runs(word)]
+    stage = plan_stage(request.stage, request.command) if request.stage else None
+    cwd = stage.cwd if stage else Path.cwd()
+    git = git_state(cwd)
+    points = sweep_points(request)
+    name = request.name or default_name(request)
+    jobs: list[Job] = []
+    for point in points:
+        label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
+        job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
+        jobs.append(replace(job, sweep=point, git=git))
+    return Prepared(name, jobs, stage)
+
+
+def default_name(request: Request) -> str:
+    if request.solver:
+        return Path(request.solver).stem.removesuffix("_solver")
+    if request.command[1:] == _TIMING_JOB:
+        return "time-alexnet"
+    if Path(request.command[0]).name == "hpcdl" and "".join(request.command[1:2]).isalpha():
+        return request.command[1]  # or every job of a chain would be called hpcdl
+    return (checks.python_script(request.command) or Path(request.command[0])).stem or "job"
+
+
+def engine_for(request: Request, cwd: Path) -> str:
+    if request.parallel == "async":  # Horovod has no point-to-point messages
+        if request.engine == "horovod":
+            raise InputError("--parallel async runs on --engine torch only. Leave --engine out.")
+        return "torch"
+    if not request.command:
+        return settle_engine(request.engine)
+    script = checks.python_script(request.command)
+    return settle_engine(
+        request.engine, script and cwd / script, other_python=request.has_own_environment
+    )
+
+
+def _with_default_work(request: Request) -> Request:
+    if not request.solver and not request.command and Path(_DEFAULT_SOLVER).is_file():
+        note(f"No --solver or command was given, so this trains ./{_DEFAULT_SOLVER}.")
+        return replace(request, solver=_DEFAULT_SOLVER)
+    given = [name for name in _TRAINING_FLAGS if getattr(request, name)]
+    if not request.solver and (given or request.parallel != "data"):
+        flag = (given or ["parallel"])[0].replace("overrides", "set").replace("_", "-")
+        raise InputError(f"--{flag} is for the built-in trainer. Give --solver, or leave it out.")
+    if request.solver or request.command:
+        return request
+    note(
+        f"There is no --solver, command or ./{_DEFAULT_SOLVER}, so this is a 15-minute job that "
+        "times AlexNet, which needs no data."
+    )
+    return replace(request, command=[sys.executable, *_TIMING_JOB], time=request.time or "15m")
+
+
+def _shaped_by_hostfile(request: Request, site: Site, path: Path) -> Request:
+    if site.scheduler != "local":
+        raise InputError(f"{site.scheduler} chooses the hosts. Give --nodes, not --hostfile.")
+    hosts = read_hostfile(path)
+    if len({host.slots for host in hosts}) > 1 and not request.ranks_per_node:
+        raise InputError(f"the hosts in {path} differ in their slots. Give --ranks-per-node.")
+    per_node = request.ranks_per_node or hosts[0].slots
+    return replace(request, nodes=len(hosts), ranks_per_node=per_node)
+
+
+def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) -> Job:
+    resources, training = resolve_resources(request, site), None
+    if request.solver:
+        run = RunDir(Path(request.run_dir)) if request.run_dir else None
+        plan = plan_for(request, resources.ranks, run, quiet=not is_first)
+        is_silent = not (request.cpu or resources.gpus or request.gpus == 0)
+        if is_silent and plan.solver.solver_mode == "GPU" and _may_have_gpu(site):
+            if is_first:
+                note("The solver says solver_mode: GPU, so this asks for one. --cpu overrides it.")
+            request = replace(request, gpus=1)
+            resources = resolve_resources(request, site)
+        training = to_record(plan)
+    elif is_first:
+        checks.check_command(request, cwd)
+    return Job(
+        name=name,
+        command=request.command or [sys.executable, *TRAINER],
+        cwd=str(cwd),
+        engine=engine_for(request, cwd),
+        request=request,
+        site=site,
+        resources=resources,
+        training=training,
+    )
+
+
+def _may_have_gpu(site: Site) -> bool:
+    from hpcdl.launch.node.gpus import count_gpus
+
+    return count_gpus() > 0 if site.scheduler == "local" else site.nodes.gpus != 0
+
+
+def _staged(job: Job, stage: Stage, folder: RunDir) -> Job:
+    before = job.request.before and stage.redirect(job.request.before, folder)
+    return replace(
+        job,
+        cwd=str(stage.frozen(stage.cwd, folder)),
+        command=[stage.redirect(word, folder) for word in job.command],
+        request=replace(job.request, before=before),
+    )

@@ -1,0 +1,233 @@
+"""Request + site -> the totals, and the directives that ask for them in the site's dialect."""
+
+import math
+
+from msgspec import Struct
+
+from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.units import counted, format_clock, format_mib, parse_mib, parse_seconds
+from hpcdl.runs.request import Request, check_word, parse_gpu_indices
+from hpcdl.sites.profile import QueueLimits, Site
+
+
+class Resources(Struct, kw_only=True):
+    nodes: int = 1
+    ranks_per_node: int = 1
+    cores: int | None = None  # a node; None is all that it has
+    gpus: int = 0
+    memory_mib: int | None = None
+    seconds: int | None = None
+    queue: str | None = None
+    project: str | None = None
+    qos: str | None = None
+    exclusive: bool = False
+    node_request: str = ""
+    gpu_request: str = ""
+    memory_request: str = ""
+    notes: list[str] = []
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def summary(self) -> str:
+        cores = f"{counted(self.nodes * self.cores, 'core')}" if self.cores else "all their cores"
+        parts = [counted(self.nodes, "node"), counted(self.ranks, "rank"), cores]
+        parts += [counted(self.nodes * self.gpus, "GPU")] if self.gpus else []
+        parts += [f"{format_mib(self.nodes * self.memory_mib)} memory"] if self.memory_mib else []
+        return ", ".join(parts + ([format_clock(self.seconds)] if self.seconds else []))
+
+
+def resolve_resources(request: Request, site: Site) -> Resources:
+    indices = parse_gpu_indices(request.gpu)
+    gpus = request.gpus or (max(indices) + 1 if indices else int(bool(request.gpu_type)))
+    if request.gpu == "all" and not gpus:
+        gpus = site.nodes.gpus or 0
+    if request.gpu and gpus < max(indices or [0]) + 1:
+        raise InputError(f"--gpu {request.gpu} chooses among the GPUs granted. Raise --gpus.")
+    time = request.time or site.time
+    found = Resources(
+        nodes=request.nodes,
+        ranks_per_node=request.ranks_per_node or len(indices or []) or gpus or 1,
+        gpus=gpus,
+        memory_mib=parse_mib(request.mem, "--mem") if request.mem else None,
+        seconds=parse_seconds(time, "--time") if time else None,
+        queue=request.queue or _default_queue(request, site, gpus),
+        project=request.project or site.project,
+        qos=request.qos or (site.gpus.qos if gpus else None) or site.qos,
+        exclusive=request.exclusive,
+    )
+    for key in ("queue", "project", "qos"):
+        check_word(f"the {key} of site {site.name}", getattr(found, key))
+    _choose_cores(found, request, site)
+    _check_limits(found, site)
+    _check_options(found, request, site)
+    if site.scheduler != "local":
+        found.node_request = _node_request(found, site)
+        found.gpu_request = _gpu_request(found, site, request.gpu_type) if gpus else ""
+        found.memory_request = _memory_request(found, site)
+    return found
+
+
+def _default_queue(request: Request, site: Site, gpus: int) -> str | None:
+    by_type = site.gpus.queue_by_type.get(request.gpu_type or "")
+    return by_type or (site.gpus.queue if gpus else None) or site.queue
+
+
+def _choose_cores(found: Resources, request: Request, site: Site) -> None:
+    if request.cores or site.scheduler == "local":
+        found.cores = request.cores or None
+    elif request.cpu or request.cores == 0 or site.nodes.whole:
+        found.cores = site.nodes.cores
+        if found.cores is None and site.scheduler == "sge" and not site.nodes.whole:
+            found.cores = found.ranks_per_node
+            found.notes.append(
+                f"site {site.name} does not say how many cores a node has, so this asks for one "
+                "a rank. Give --cores, or write a profile with `hpcdl site init`."
+            )
+        found.exclusive |= found.cores is None and not site.nodes.whole
+    elif found.gpus and site.gpus.cores_per_gpu:
+        wanted = max(found.gpus * site.gpus.cores_per_gpu, found.ranks_per_node)
+        found.cores = min(wanted, site.nodes.cores or wanted)
+    else:  # where GPUs are charged by the slot, one slot asks for exactly as many as are wanted
+        found.cores = 1 if found.gpus and site.gpus.scope == "slot" else found.ranks_per_node
+        if found.cores < found.ranks_per_node:
+            found.notes.append(
+                f"a node's {found.ranks_per_node} ranks share one core, which may starve the GPUs. "
+                f"--cores {found.ranks_per_node} gives each its own."
+            )
+
+
+def _check_limits(found: Resources, site: Site) -> None:
+    limits = site.queues.get(found.queue or "", QueueLimits())
+    names = (found.queue or "").split(",")
+    if site.queues and found.queue and "*" not in found.queue:
+        for name in (name.partition("@")[0] for name in names):
+            if name not in site.queues:
+                raise InputError(
+                    f"site {site.name} has no queue {name!r}. {suggest(name, site.queues)}"
+                )
+    place = f"queue {found.queue}" if found.queue in site.queues else f"site {site.name}"
+    memory = limits.memory or site.nodes.memory
+    gpus = site.nodes.gpus if limits.gpus is None else limits.gpus
+    for flag, asked, most, show in (
+        ("--nodes", found.nodes, limits.max_nodes or site.nodes.count, str),
+        ("--cores", found.cores, limits.cores or site.nodes.cores, str),
+        ("--gpus", found.gpus, gpus, str),
+        ("--mem", found.memory_mib, memory and parse_mib(memory, place), format_mib),
+        (
+            "--time",
+            found.seconds,
+            limits.max_time and parse_seconds(limits.max_time, place),
+            format_clock,
+        ),
+    ):
+        if asked and isinstance(most, int) and asked > most:
+            each = "" if flag in ("--nodes", "--time") else " a node"
+            raise InputError(
+                f"{flag} {show(asked)} could never start: {place} allows at most {show(most)}"
+                f"{each}. Ask for less, or choose another --queue."
+            )
+    if found.nodes < limits.min_nodes:
+        raise InputError(
+            f"--nodes {found.nodes} could never start: {place} takes jobs of at least "
+            f"{limits.min_nodes} nodes. Ask for more, or choose another --queue."
+        )
+
+
+def _check_options(found: Resources, request: Request, site: Site) -> None:
+    if site.scheduler == "local":
+        return
+    for flag, is_unavailable in (
+        ("--qos", found.qos and site.scheduler != "slurm"),
+        ("--exclusive", request.exclusive and not (site.exclusive_request or site.nodes.whole)),
+        ("--exclude", request.exclude and site.scheduler == "pbs"),
+    ):
+        if is_unavailable:
+            raise InputError(
+                f"site {site.name} ({site.scheduler}) has no way to say {flag}. "
+                "Leave it out, or give the site's own option with --directive."
+            )
+    if not found.project and any("{project}" in word for word in site.submit_arguments):
+        raise InputError(f"site {site.name} needs a project. Give --project.")
+
+
+def _node_request(found: Resources, site: Site) -> str:
+    cores, template, pe = found.cores or 1, site.nodes.request, ""
+    if "{pe}" in template:
+        if found.nodes * cores == 1:
+            return ""
+        pe = _parallel_environment(found, site, cores)
+    return template.format(nodes=found.nodes, cores=cores, slots=found.nodes * cores, pe=pe)
+
+
+def _parallel_environment(found: Resources, site: Site, cores: int) -> str:
+    fills_nodes = cores == site.nodes.cores
+    preferences: list[str | int] = ["one-node", cores, "fill-up"]
+    if found.nodes > 1:
+        preferences = [cores, *(["fill-up"] * fills_nodes), "round-robin", "fill-up"]
+    for wanted in preferences:
+        for name, rule in site.nodes.parallel_environments.items():
+            if rule == wanted:
+                if rule in ("fill-up", "round-robin") and not fills_nodes:
+                    found.notes.append(
+                        f"-pe {name} grants slots, not nodes: if they fall on other than "
+                        f"{counted(found.nodes, 'node')}, the ranks will follow them."
+                    )
+                return name
+    raise InputError(
+        f"site {site.name} has no parallel environment for {counted(found.nodes, 'node')} of "
+        f"{counted(cores, 'core')}. See nodes.parallel_environments in `hpcdl site show`."
+    )
+
+
+def _gpu_request(found: Resources, site: Site, gpu_type: str | None) -> str:
+    dialect, template = site.gpus, site.gpus.request
+    if gpu_type and gpu_type not in dialect.queue_by_type:
+        known = [*dialect.types, *dialect.queue_by_type]
+        if known and gpu_type not in known:
+            raise InputError(f"--gpu-type {gpu_type} is unknown here. {suggest(gpu_type, known)}")
+        template = dialect.typed_request
+    if dialect.scope == "implied":
+        return ""
+    if not template:
+        flag, key = ("--gpu-type", "typed_request") if dialect.request else ("--gpus", "request")
+        raise InputError(f"site {site.name} has no way to say {flag}: its gpus.{key} is empty.")
+    count, cores = str(_scaled(found, site, found.gpus, dialect.scope, "GPUs")), found.cores or 1
+    if dialect.scope == "slot" and cores > 1:
+        if found.gpus % cores and not dialect.fractional:
+            choices = ", ".join(str(n) for n in range(1, found.gpus + 1) if found.gpus % n == 0)
+            raise InputError(
+                f"site {site.name} charges whole GPUs for each slot, so {found.gpus} GPUs cannot "
+                f"go with {cores} cores. Choose --cores from {choices}."
+            )
+        # Rounded down: the sum must not exceed the GPUs that the node has.
+        count = f"{math.floor(found.gpus / cores * 1e6) / 1e6:f}".rstrip("0").rstrip(".")
+        found.notes.append(f"GPUs are charged per slot: {count} x {cores} slots = {found.gpus}.")
+    return template.format(count=count, type=gpu_type)
+
+
+def _memory_request(found: Resources, site: Site) -> str:
+    dialect, cores = site.memory, found.cores or 1
+    if found.memory_mib is None:
+        return ""
+    if dialect.scope == "implied" or not dialect.request:
+        found.notes.append(f"--mem has no effect at site {site.name}: it comes with the node.")
+        return ""
+    mib = _scaled(found, site, found.memory_mib, dialect.scope, "memory")
+    if dialect.scope == "slot" and cores > 1:
+        mib = mib // cores if site.nodes.memory == format_mib(mib) else math.ceil(mib / cores)
+        found.notes.append(
+            f"memory is charged per slot: {format_mib(mib)} x {cores} slots = "
+            f"{format_mib(mib * cores)} a node."
+        )
+    return dialect.request.format(size=format_mib(mib))
+
+
+def _scaled(found: Resources, site: Site, per_node: int, scope: str, what: str) -> int:
+    if scope != "job" or found.nodes == 1:
+        return per_node
+    if site.scheduler != "sge":
+        return per_node * found.nodes
+    found.notes.append(f"Grid Engine books this site's {what} on the job's first node only.")
+    return per_node

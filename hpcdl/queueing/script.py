@@ -1,0 +1,117 @@
+"""Rendering the job script."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcdl.base.bundled import bundled
+from hpcdl.base.errors import InputError
+from hpcdl.base.quoting import quote
+from hpcdl.base.text import read_text
+from hpcdl.base.units import format_clock
+from hpcdl.launch.environment import KMP_AFFINITY
+from hpcdl.runs.catalog import safe_name
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import Job
+from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.sites.files import config_folders
+
+
+def render_script(
+    job: Job, run: RunDir, *, after_job_ids: Sequence[str] = (), array: Sequence[RunDir] = ()
+) -> str:
+    """With `array`, the script of a sweep: each element runs one of those runs' own scripts."""
+    import jinja2
+
+    site, request, resources = job.site, job.request, job.resources
+    prefix = scheduler_named(site.scheduler).directive_prefix
+    extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
+    context: dict[str, Any] = {
+        "job": job,
+        "site": site,
+        "request": request,
+        "resources": resources,
+        "run": run,
+        "name": safe_name(job.name),
+        "account": resources.project and site.project_request.format(project=resources.project),
+        "exclusive": site.exclusive_request if resources.exclusive else "",
+        "rerunnable": job.is_resumable or request.retries > 0,
+        "extra_directives": [f"{prefix} {line}" for line in extra],
+        "after": after_job_ids,
+        "array": array,
+        "modules": [
+            *site.modules,
+            *(site.gpus.modules if resources.gpus else []),
+            *request.modules,
+        ],
+        "ranks": resources.ranks + (request.parallel == "async"),
+        "threads": resources.cores and max(1, resources.cores // resources.ranks_per_node),
+        "kmp_affinity": KMP_AFFINITY,
+        "python_bin": str(Path(job.python).parent),
+        "conda_base": _conda_base(),
+        "launch_flags": _launch_flags(job),
+    }
+    own = request.template or site.template
+    folders = [*(folder / "templates" for folder in config_folders()), bundled("templates")]
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(
+            [
+                jinja2.PrefixLoader({"hpcdl": jinja2.FileSystemLoader(bundled("templates"))}),
+                jinja2.FileSystemLoader(folders, encoding="utf-8-sig"),
+            ]
+        ),
+        undefined=jinja2.StrictUndefined,
+        optimized=False,  # each template is rendered once
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"quote": quote, "clock": format_clock}
+    try:
+        if own:
+            text = environment.from_string(read_text(Path(own), "template")).render(context)
+        else:
+            text = environment.get_template(f"{site.scheduler}.j2").render(context)
+    except jinja2.TemplateError as error:
+        source = getattr(error, "filename", None) or own or f"{site.scheduler}.j2"
+        line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"{source}{line}: cannot render the template: {error}.") from None
+    dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
+    return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+
+
+def _launch_flags(job: Job) -> list[str]:
+    """The rest of the `hpcdl run` line, quoted, as the lines that it is wrapped into."""
+    request, resources = job.request, job.resources
+    shape = {
+        "scheduler": job.site.scheduler,
+        "engine": job.engine,
+        "nodes": resources.nodes,
+        "ranks-per-node": resources.ranks_per_node,
+        "cores": resources.cores or 0,
+        "gpus": resources.gpus,
+    }
+    optional = {
+        "hostfile": request.hostfile,
+        "gpu": request.gpu,
+        "grace": request.grace,
+        "signal": request.signal,
+        "stall-timeout": request.stall_timeout,
+        "before": request.before,
+        "archive": request.archive,
+        "container": request.container,
+    }
+    lines = [" ".join(f"--{flag} {value}" for flag, value in shape.items())]
+    lines += ["--server"] if request.parallel == "async" else []
+    lines += ["--requeue"] if request.requeue else []
+    lines += [f"--{flag} {quote(value)}" for flag, value in optional.items() if value is not None]
+    lines += [f"--env {quote(f'{name}={value}')}" for name, value in request.env.items()]
+    words = ['"$PYTHON"' if word == job.python else quote(word) for word in job.command]
+    return [*lines, " ".join(["--", *words])]
+
+
+def _conda_base() -> str | None:
+    """A batch shell has no `conda` function, but this shell knows where conda is."""
+    program = os.environ.get("CONDA_EXE")
+    return str(Path(program).parent.parent) if program else None

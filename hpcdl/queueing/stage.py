@@ -1,0 +1,148 @@
+"""Freezing the user's code at submission, so that later edits do not change the job."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcdl.base.errors import InputError
+from hpcdl.base.text import read_text
+from hpcdl.runs.directory import RunDir
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+MAX_STAGE_BYTES = 100 << 20
+MAX_STAGE_FILES = 20_000
+_NEVER_STAGED = (".git", "__pycache__")
+_MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
+
+
+@dataclass(frozen=True)
+class Stage:
+    base: Path  # the folder that becomes stage/
+    cwd: Path  # the folder whose copy the job starts in
+    roots: list[Path]
+    files: list[Path]
+
+    def frozen(self, path: Path, run: RunDir) -> Path:
+        return run.stage / path.relative_to(self.base)
+
+    def redirect(self, word: str, run: RunDir) -> str:
+        """A path in a command, as it must be written to mean the same from the frozen folder."""
+        flag, text = _split_flag(word)
+        if not text.startswith(("/", "../")):
+            return word
+        path = Path(os.path.abspath(text))
+        if path in self.files:
+            return flag + str(self.frozen(path, run))
+        return flag + str(path) if text.startswith("../") else word
+
+    def copy(self, run: RunDir, command: list[str]) -> None:
+        shutil.rmtree(run.stage, ignore_errors=True)
+        self.frozen(self.cwd, run).mkdir(parents=True)
+        for file in self.files:
+            target = self.frozen(file, run)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file.is_dir():  # a link to a folder
+                target.symlink_to(file.resolve())
+            else:
+                shutil.copy2(file, target)
+        # Data that the command names is usually ignored by git: link it rather than lose it.
+        for _, text in map(_split_flag, command):
+            path = Path(os.path.abspath(text))
+            if os.path.exists(text) and not os.path.isabs(text) and Path.cwd() in path.parents:
+                target = self.frozen(self.cwd, run) / path.relative_to(Path.cwd())
+                if not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.symlink_to(path)
+
+
+def plan_stage(paths: list[str], command: list[str]) -> Stage:
+    roots, cwd = [Path(os.path.abspath(Path(path).expanduser())) for path in paths], Path.cwd()
+    files, size = {}, 0
+    for root in roots:
+        if not root.exists():
+            raise InputError(f"--stage {root} does not exist. Check the path.")
+        for file in _walk(root, _rules_above(root)) if root.is_dir() else [root]:
+            files[file] = file.stat().st_size
+            size += files[file]
+            if size > MAX_STAGE_BYTES or len(files) > MAX_STAGE_FILES:
+                raise InputError(
+                    f"--stage {root} is over the limit of {MAX_STAGE_BYTES >> 20} MiB and "
+                    f"{MAX_STAGE_FILES} files; the largest so far is "
+                    f"{max(files, key=files.__getitem__)}. List data in .gitignore, or stage less."
+                )
+    scripts = [word for word in command[:3] if word.endswith((".py", ".sh"))]
+    if any(not (cwd / word).exists() and (roots[0] / word).exists() for word in scripts):
+        cwd = roots[0]
+    folders = [root if root.is_dir() else root.parent for root in roots]
+    if (
+        len(folders) == 1
+        and not folders[0].is_relative_to(cwd)
+        and not cwd.is_relative_to(folders[0])
+    ):
+        cwd = folders[0]
+    return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, list(files))
+
+
+def git_state(folder: Path) -> dict[str, Any] | None:
+    if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
+        return None
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        lines = subprocess.run(
+            command, cwd=folder, capture_output=True, timeout=20
+        ).stdout.splitlines()
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    commits = [line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid ")]
+    if not commits or commits[0] == "(initial)":
+        return None
+    return {"commit": commits[0], "dirty": any(not line.startswith(b"#") for line in lines)}
+
+
+def _split_flag(word: str) -> tuple[str, str]:
+    flag, equals, value = word.partition("=")
+    return (flag + equals, value) if equals else ("", word)
+
+
+_Rules = list[tuple[Path, "GitIgnoreSpec"]]
+
+
+def _rules_in(folder: Path) -> _Rules:
+    from pathspec import GitIgnoreSpec
+
+    if not (file := folder / ".gitignore").is_file():
+        return []
+    return [(folder, GitIgnoreSpec.from_lines(read_text(file, ".gitignore").split("\n")))]
+
+
+def _rules_above(root: Path) -> _Rules:
+    """Those of the enclosing repository, unless they ignore the very folder that was named."""
+    rules: _Rules = []
+    for folder in (root, *root.parents):
+        rules[:0] = _rules_in(folder) if folder != root else []
+        if (folder / ".git").exists():
+            return [] if _is_ignored(root, rules) else rules
+    return []
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    slash = "/" if path.is_dir() else ""
+    verdicts = [spec.check_file(f"{path.relative_to(top)}{slash}").include for top, spec in rules]
+    return next((verdict for verdict in reversed(verdicts) if verdict is not None), False)
+
+
+def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
+    rules = rules + _rules_in(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name in _NEVER_STAGED or _is_ignored(path, rules):
+            continue
+        if path.is_file() or (path.is_symlink() and path.is_dir()):
+            yield path
+        elif path.is_dir() and not any((path / mark).exists() for mark in _MARKS_OF_NO_CODE):
+            yield from _walk(path, rules)

@@ -1,1 +1,0 @@
-"""Reads run directories: progress, curves, the dashboard, reports and scaling studies."""

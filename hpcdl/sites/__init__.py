@@ -1,0 +1,1 @@
+"""Site profiles: one cluster's dialect and limits, as data."""

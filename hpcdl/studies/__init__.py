@@ -1,0 +1,1 @@
+"""Scaling studies and their predictions."""

@@ -1,0 +1,207 @@
+"""A scaling study: a folder of ordinary runs, which time a net at each size and test the link."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcdl.api import foreground
+from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.log import note, warn
+from hpcdl.base.units import counted
+from hpcdl.bench.requests import Timing
+from hpcdl.launch import attempt
+from hpcdl.launch.network import is_this_host
+from hpcdl.launch.node.cpus import allowed_cpus
+from hpcdl.monitor import watch as control
+from hpcdl.queueing import submit
+from hpcdl.queueing.resources import resolve_resources
+from hpcdl.runs import catalog
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.request import MAX_NODES, Request
+from hpcdl.schedulers.site_choice import choose_site
+
+STRATEGIES = ("data", "hybrid", "model")
+LINK = "link"  # in place of a strategy: the job that measures the link
+MAX_SIZES = 32
+JOB_TIME = "15m"
+
+_STUDY_FILE = "study.json"
+
+
+class Point(msgspec.Struct, frozen=True):
+    parallel: str
+    count: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.parallel}-{self.count}"
+
+
+class Study(msgspec.Struct, kw_only=True):
+    unit: Literal["node", "rank"]
+    points: list[Point]  # the first is the baseline
+    arguments: list[str]  # of `hpcdl time`
+    timing: Timing  # what those meant when the study began
+    predict: int | None = None
+    bandwidth: str | None = None
+    latency: str | None = None
+
+
+@dataclass(frozen=True)
+class Results:
+    timings: dict[Point, dict[str, Any]]  # as `hpcdl time --json` prints them
+    link: dict[str, Any] | None  # as `hpcdl doctor --json` does
+
+
+def parse_counts(text: str, flag: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,5}", word) for word in words):
+        raise InputError(f"{flag} cannot be {text!r}. Write the sizes to time, as in 1,2,4,8.")
+    counts = sorted(set(map(int, words)))
+    if len(counts) > MAX_SIZES or counts[-1] > MAX_NODES:
+        raise InputError(f"{flag} takes at most {MAX_SIZES} sizes, each at most {MAX_NODES}.")
+    return counts
+
+
+def parse_strategies(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.replace(",", " ").split())) or [text]
+    for name in names:
+        if name not in STRATEGIES:
+            raise InputError(f"--parallel cannot be {name!r} here. {suggest(name, STRATEGIES)}")
+    return names
+
+
+def plan_points(counts: list[int], strategies: list[str], ranks_each: int) -> list[Point]:
+    """All is compared with the smallest data-parallel job. On one rank, strategies are alike."""
+    points = [Point(name, n) for name in strategies for n in counts if n * ranks_each > 1]
+    link = [Point(LINK, 2)] if counts[-1] > 1 else []
+    return list(dict.fromkeys([Point("data", counts[0]), *points, *link]))
+
+
+def ranks_per_node(request: Request) -> int:
+    site = choose_site(request.site, request.scheduler, quiet=True)
+    return resolve_resources(request, site).ranks_per_node
+
+
+def run_of(folder: Path, point: Point) -> RunDir:
+    return RunDir(folder / point.name)
+
+
+def scripts(study: Study, request: Request) -> Iterator[str]:
+    folder = Path(request.run_dir or catalog.new_run_path(request.name or "", reserve=False))
+    return (submit.dry_run(_job(study, point, folder, request)) for point in study.points)
+
+
+def submit_study(study: Study, request: Request) -> Path:
+    """Queue all of its jobs, or none."""
+    queued = []
+    with _new_folder(study, request) as folder:
+        try:
+            for point in _largest_first(study):  # the likeliest to be refused
+                queued.append(submit.submit(_job(study, point, folder, request))[0])
+        except BaseException:
+            if queued:
+                control.cancel(queued)
+                note(f"Cancelled the {counted(len(queued), 'job')} already queued.")
+            raise
+    return folder
+
+
+def run_study(study: Study, request: Request) -> Path:
+    """One job after another, here. A failed one leaves a gap; Ctrl-C ends the study."""
+    with _new_folder(study, request) as folder:
+        for index, point in enumerate(_largest_first(study)):
+            job, run = _job(study, point, folder, request), run_of(folder, point)
+            spec = foreground.spec_here(job, ranks=point.count)
+            here = sum(len(node.ranks) for node in spec.nodes if is_this_host(node.host.name))
+            if index == 0 and here > (cpus := len(allowed_cpus())):
+                warn(f"{here} ranks will share {counted(cpus, 'CPU')}, and scale badly for that.")
+            note(f"{point.name}: running")
+            record = foreground.describe(job, spec)
+            with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # the logs have it
+                end = attempt.run_in_foreground(run, record, spec, "progress")
+            if end.state == "cancelled":
+                break
+            if threads := (_printed_json(run) or {}).get("threads"):
+                # Else fewer ranks would each take more cores, and hide the scaling.
+                same = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+                request = replace(request, env=same | request.env)
+    return folder
+
+
+def read_study(word: str) -> tuple[Path, Study]:
+    for folder in (Path(word).expanduser(), catalog.runs_folder() / word):
+        if record := read_json(folder / _STUDY_FILE):
+            try:
+                return folder.resolve(), msgspec.convert(record, Study)
+            except msgspec.ValidationError as error:
+                raise HpcdlError(f"{folder / _STUDY_FILE} is damaged: {error}.") from None
+    raise InputError(f"{word!r} is not a study: it has no {_STUDY_FILE}. Name the study's folder.")
+
+
+def read_results(folder: Path, study: Study) -> Results:
+    found = {point: _printed_json(run_of(folder, point)) for point in study.points}
+    link = found.pop(Point(LINK, 2), None)
+    return Results({point: report for point, report in found.items() if report}, link)
+
+
+def _printed_json(run: RunDir) -> dict[str, Any] | None:
+    """Rank 0's report, from among whatever else it and its libraries printed."""
+    log = run.rank_log(0)
+    for line in reversed(log.read_bytes().splitlines() if log.exists() else []):
+        try:
+            report = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(report, dict) and report.keys() & {"step_ms", "latency_ms"}:
+            return report
+    return None
+
+
+def _largest_first(study: Study) -> list[Point]:
+    return sorted(study.points, key=lambda point: (-point.count, point.parallel == LINK))
+
+
+def _job(study: Study, point: Point, folder: Path, request: Request) -> Request:
+    timing = ["time", *study.arguments, f"--parallel={point.parallel}"]
+    work = ["doctor"] if point.parallel == LINK else timing
+    return replace(
+        request,
+        command=[sys.executable, "-m", "hpcdl", *work, "--json"],
+        nodes=point.count if study.unit == "node" else 1,
+        time=request.time or (JOB_TIME if study.unit == "node" else None),
+        name=f"{request.name}-{point.name}",
+        run_dir=str(run_of(folder, point).path),
+    )
+
+
+@contextmanager
+def _new_folder(study: Study, request: Request) -> Iterator[Path]:
+    folder = foreground.run_dir_for(request).path
+    is_new = catalog.make_folder(folder) or not request.run_dir
+    if any(folder.iterdir()):
+        raise InputError(
+            f"{folder} is not empty. Choose another --run-dir; `hpcdl scale DIR` reads a study."
+        )
+    runs = [run_of(folder, point) for point in study.points]
+    try:
+        write_json(folder / _STUDY_FILE, msgspec.to_builtins(study))
+        catalog.write_sweep(RunDir(folder), runs)  # so status, wait and cancel take the folder
+        yield folder
+    except BaseException:
+        if not any(run.exists() for run in runs):
+            shutil.rmtree(folder)
+            if not is_new:
+                folder.mkdir()
+        raise

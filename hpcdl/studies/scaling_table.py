@@ -1,0 +1,107 @@
+"""A study's table and plot. Every row says whether it was measured or predicted."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from hpcdl.base.files import replacing, write_text
+from hpcdl.studies.scaling import STRATEGIES, Results
+
+_PANELS = {
+    "samples_per_second": "samples/s",
+    "speedup": "speed-up",
+    "efficiency": "efficiency",
+    "communication_share": "share of a step spent waiting for communication",
+}
+_SHOWN = {
+    "global_batch": ("batch", "{}"),
+    "step_ms": ("step ms", "{:.1f}"),
+    "samples_per_second": ("samples/s", "{:.1f}"),
+    "speedup": ("speed-up", "{:.2f}"),
+    "efficiency": ("efficiency", "{:.0%}"),
+    "communication_share": ("communication", "{:.0%}"),
+    "bytes_sent_per_step": ("MB sent", "{:.1f}"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    source: Literal["measured", "predicted"]
+    parallel: str
+    count: int
+    ranks: int
+    global_batch: int
+    step_ms: float
+    samples_per_second: float
+    communication_ms: float
+    bytes_sent_per_step: int
+
+
+def measured_rows(results: Results) -> list[Row]:
+    keys = list(Row.__dataclass_fields__)[3:]
+    return [
+        Row(source="measured", parallel=at.parallel, count=at.count, **{k: report[k] for k in keys})
+        for at, report in results.timings.items()
+    ]
+
+
+def build_table(rows: Iterable[Row], baseline: Row | None, unit: str) -> pd.DataFrame:
+    """Speed-up and efficiency are against `baseline`, and missing while that is."""
+    table = pd.DataFrame(map(asdict, rows))
+    throughput, count = (baseline.samples_per_second, baseline.count) if baseline else (None, 1)
+    table["speedup"] = table["samples_per_second"] / (throughput or float("nan"))
+    table["efficiency"] = table["speedup"] * count / table["count"]
+    # A mean over a median, so one slow step could take it past the whole.
+    table["communication_share"] = (table["communication_ms"] / table["step_ms"]).clip(upper=1)
+    return (
+        table.rename(columns={"count": "nodes"}) if unit == "node" else table.drop(columns="count")
+    )
+
+
+def format_table(table: pd.DataFrame) -> str:
+    shown = table[
+        [name for name in ("source", "parallel", "nodes", "ranks") if name in table]
+    ].copy()
+    table = table.assign(bytes_sent_per_step=table["bytes_sent_per_step"] / 1e6)
+    for column, (title, pattern) in _SHOWN.items():
+        shown[title] = table[column].map(pattern.format, na_action="ignore")
+    return shown.to_string(index=False, na_rep="-")
+
+
+def save(table: pd.DataFrame, folder: Path, title: str) -> list[Path]:
+    files = [folder / "scaling.csv", folder / "scaling.png"]
+    write_text(files[0], table.to_csv(index=False))
+    _plot(table, files[1], title)
+    return files
+
+
+def _plot(table: pd.DataFrame, path: Path, title: str) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    size = "nodes" if "nodes" in table else "ranks"
+    sizes = sorted(set(table[size]))
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for position, (column, label) in enumerate(_PANELS.items(), 1):
+        axes = figure.add_subplot(2, 2, position, xlabel=size, title=label)
+        for (source, parallel), line in table.groupby(["source", "parallel"]):
+            style = f"C{STRATEGIES.index(str(parallel))}" + (
+                "o-" if source == "measured" else "x--"
+            )
+            axes.plot(line[size], line[column], style, label=f"{parallel}, {source}")
+        if column == "speedup":
+            ideal = [count / sizes[0] for count in sizes]
+            axes.plot(sizes, ideal, ":", color="grey", label="ideal")
+            axes.legend()
+        elif column != "samples_per_second":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(sizes, [str(count) for count in sizes])
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+    with replacing(path) as aside:
+        figure.savefig(aside, format="png")
