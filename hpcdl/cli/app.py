@@ -6,40 +6,17 @@ import os
 import re
 import sys
 from importlib import import_module
-from typing import Annotated
 
-import typer
+import click
 
-from hpcdl.errors import reported_errors
+from hpcdl.base.errors import reported_errors
 
-# Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
-COMMANDS: list[str] = [
-    "init",
-    "inspect",
-    "convert",
-    "submit",
-    "run",
-    "status",
-    "logs",
-    "wait",
-    "cancel",
-    "resume",
-    "why",
-    "dashboard",
-    "report",
-    "train",
-    "test",
-    "time",
-    "site",
-    "topo",
-    "doctor",
-    "data",
-    "features",
-    "classify",
-    "setup",
-    "spark",
-    "scale",
-]
+# Each is hpcdl/cli/<name>.py, with a command or a group called `command`.
+COMMANDS = (
+    *("submit", "run", "status", "logs", "wait", "cancel", "resume", "why", "dashboard", "report"),
+    *("train", "test", "time", "features", "classify", "inspect", "convert", "data"),
+    *("init", "site", "topo", "doctor", "setup", "spark", "scale"),
+)
 
 # Caffe's tool spells its flags with one dash.
 _CAFFE_COMMANDS = ("train", "test", "time")
@@ -48,9 +25,25 @@ _CAFFE_FLAG = re.compile(
 )
 
 
-def _options(
-    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
-) -> None:
+class LazyCommands(click.Group):
+    """Imports only the subcommand that is used, for a quick start."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"hpcdl.cli.{cmd_name}").command
+        return command
+
+
+@click.group(
+    cls=LazyCommands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
+def app() -> None:
     """Take a deep-learning job from a laptop to any batch cluster with one command.
 
     \b
@@ -61,21 +54,8 @@ def _options(
     """
 
 
-def build_app(only: str | None = None) -> typer.Typer:
-    """The whole command, or for a quick start just the subcommand `only`."""
-    app = typer.Typer(
-        callback=_options,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    for name in [only] if only in COMMANDS else COMMANDS:
-        command = import_module(f"hpcdl.cli.{name}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
+def build_app(only: str | None = None) -> click.Group:
+    """The command, to call or embed. Subcommands load on demand, whichever `only` names."""
     return app
 
 
@@ -90,4 +70,4 @@ def main() -> None:
     if arguments and arguments[0] in _CAFFE_COMMANDS:
         arguments = [_CAFFE_FLAG.sub(r"-\g<0>", word) for word in arguments]
     with reported_errors():
-        build_app(arguments[0] if arguments else None)(arguments, prog_name="hpcdl")
+        app(arguments, prog_name="hpcdl")

@@ -1,21 +1,20 @@
 """The command tree, and running a command without starting a process."""
 
-from typer.main import get_command
-from typer.testing import CliRunner
+import click
+from click.testing import CliRunner
 
-from hpcdl.cli.app import build_app
-
-APP = build_app()
+from hpcdl.cli.app import app
 
 
-def walk(command, name):
+def walk(command=app, name="hpcdl"):
     yield name, command
-    for word, child in getattr(command, "commands", {}).items():
-        yield from walk(child, f"{name} {word}")
+    if isinstance(command, click.Group):
+        for word in command.list_commands(None):
+            yield from walk(command.get_command(None, word), f"{name} {word}")
 
 
-COMMANDS = dict(walk(get_command(APP), "hpcdl"))
+COMMANDS = dict(walk())
 
 
-def in_process(*arguments):
-    return CliRunner().invoke(APP, list(map(str, arguments)))
+def in_process(*arguments, **options):
+    return CliRunner().invoke(app, list(map(str, arguments)), **options)
