@@ -1,87 +1,83 @@
-"""Ranks that start now, on the hosts at hand: `run`, `train`, `time` and the like."""
+"""`run` and `train`: ranks that start now, on the hosts at hand, in a run directory."""
 
-import sys
-import tempfile
-from contextlib import closing
+import os
+from contextlib import ExitStack
+from dataclasses import replace as replace_field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdl.launch.allocation import launch_spec
-from hpcdl.launch.network import is_this_host
-from hpcdl.launch.signals import SignalInbox
-from hpcdl.launch.spec import LaunchSpec
-from hpcdl.launch.supervisor.loop import Supervisor
-from hpcdl.queueing.prepare import default_name, engine_for
-from hpcdl.queueing.resources import Resources
-from hpcdl.runs import catalog
-from hpcdl.runs.attempts import AttemptEnd
-from hpcdl.runs.directory import RunDir
-from hpcdl.runs.record import TRAINER, Job
+from hpcdl.api.outcome import Outcome
+from hpcdl.api.ranks import own_position
+from hpcdl.base.errors import InputError
+from hpcdl.base.install import require_full_install
+from hpcdl.base.log import note, warn
+from hpcdl.launch.console import own_console
+from hpcdl.launch.node.gpus import count_gpus
+from hpcdl.queueing import checks, foreground, preflight, training
+from hpcdl.queueing.submit import require_idle
 from hpcdl.runs.request import Request
-from hpcdl.schedulers.registry import current_allocation
-from hpcdl.schedulers.site_choice import site_file
-from hpcdl.sites.files import load_site
-from hpcdl.sites.profile import Site
 
 
-def site_here(request: Request) -> Site:
-    """The configured site if we are inside one of its jobs, else the scheduler's generic one."""
-    scheduler, _ = current_allocation(request.scheduler)
-    return load_site(site_file(request.site, None if request.site else scheduler.name))
+def run(
+    request: Request, *, check_nodes: bool = False, write_hosts: str | os.PathLike[str] | None = None
+) -> Outcome:
+    """With `check_nodes`, or more nodes than one asked for, there must be exactly that many."""
+    if not request.command:
+        raise InputError("there is nothing to run. Write the command after --.")
+    _refuse_queue_fields(request)
+    request = checks.checked(request)
+    checks.check_command(request, Path.cwd())
+    job, part = foreground.plan_here(request, check_shape=check_nodes or request.nodes > 1)
+    part = replace_field(part, hostfile=Path(write_hosts) if write_hosts else None)
+    folder = foreground.new_run_dir(request)
+    require_idle(folder)
+    end = foreground.run_here(folder, job, part, own_console("prefixed", folder))
+    return Outcome.of(end, job, folder)
 
 
-def spec_here(
-    request: Request,
-    *,
-    ranks: int | None = None,
-    check_shape: bool = False,
-) -> LaunchSpec:
-    command = request.command or [sys.executable, *TRAINER]
-    engine = engine_for(request, Path.cwd())
-    return launch_spec(
-        command,
-        request,
-        site_here(request),
-        engine=engine,
-        ranks=ranks,
-        check_shape=check_shape,
-    )
+def train(request: Request, *, dashboard: bool = False) -> Outcome:
+    """Under another launcher, such as torchrun, this process trains as one of its ranks."""
+    if not request.solver:
+        raise InputError("there is nothing to train. Give a solver.")
+    require_full_install("train")
+    _refuse_queue_fields(request)
+    request = checks.checked(request)
+    if position := own_position(request):
+        from hpcdl.api.under_launcher import train_as_one_rank
+
+        if dashboard:
+            raise InputError("under a launcher, drop --dashboard and run `hpcdl dashboard`.")
+        return train_as_one_rank(request, position)
+
+    job, part = foreground.plan_here(_with_device(request), check_shape=request.nodes > 1)
+    earlier = foreground.new_run_dir(request) if request.run_dir else None
+    workers = part.size - request.servers
+    job.training = training.plan_for(request, workers, earlier)
+    if part.size > 1 or (earlier and earlier.exists()):  # else the one rank says the same, sooner
+        preflight.check_trainer([job], workers)
+    folder = earlier or foreground.new_run_dir(request)
+    require_idle(folder)
+    note(f"Run directory: {folder.path}")
+    with ExitStack() as stack:
+        if dashboard:
+            from hpcdl.dashboard.server import beside
+
+            stack.enter_context(beside(folder))
+        end = foreground.run_here(folder, job, part, own_console("plain", folder))
+    return Outcome.of(end, job, folder)
 
 
-def workers(request: Request, spec: LaunchSpec) -> int:
-    return spec.size - (request.parallel == "async")
+def _with_device(request: Request) -> Request:
+    if training.solver_asks_for_gpu(request):
+        if count_gpus():
+            return replace(request, gpu="all" if (request.ranks or 1) > 1 else "0")
+        warn("the solver says solver_mode: GPU, but this machine has none. Using the CPU.")
+    return replace(request, cpu=not (request.gpu or request.gpus))
 
 
-def describe(request: Request, spec: LaunchSpec) -> Job:
-    """The record of a foreground run, from which `resume` can make a job."""
-    first = spec.nodes[0]
-    nodes = len(spec.nodes) if spec.scheduler.name != "local" or request.hostfile else 1
-    per_node = -(-workers(request, spec) // nodes)
-    gpus = per_node if first.gpus < 0 else first.gpus
-    return Job(
-        name=request.name or default_name(request),
-        command=spec.command,
-        cwd=str(Path.cwd()),
-        engine=spec.engine,
-        request=replace(request, nodes=nodes, ranks_per_node=per_node, gpus=gpus or None),
-        site=spec.site,
-        resources=Resources(nodes=nodes, ranks_per_node=per_node, cores=first.cores, gpus=gpus),
-    )
-
-
-def run_dir_for(request: Request) -> RunDir:
-    if request.run_dir:
-        return RunDir(Path(request.run_dir).expanduser().resolve())
-    return RunDir(catalog.new_run_path(request.name or default_name(request), reserve=True))
-
-
-def run_unrecorded(spec: LaunchSpec) -> AttemptEnd:
-    """For a command that only prints its result, and leaves no run directory."""
-    is_local = all(is_this_host(node.host.name) for node in spec.nodes)
-    parent = None if is_local else Path.cwd()  # which the other nodes can see
-    with (
-        tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=parent) as folder,
-        closing(SignalInbox()) as signals,
-    ):
-        return Supervisor(spec, RunDir(Path(folder)), 1, "progress").supervise(signals)
+def _refuse_queue_fields(request: Request) -> None:
+    """These are carried out by a job script, and a run here has none."""
+    for name in ("modules", "conda", "venv", "stage", "sweep", "after"):
+        if getattr(request, name):
+            raise InputError(f"{name} works only in a queued job. Leave it out, or call submit.")

@@ -1,53 +1,63 @@
-"""Keeping a run directory for a trainer whose ranks another launcher started."""
+"""Training as a rank that another launcher started, or as the command of one of our own jobs."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdl.api import foreground
-from hpcdl.base.errors import InputError
-from hpcdl.launch.attempt import open_foreground_run
-from hpcdl.launch.node.gpus import granted_gpus
-from hpcdl.queueing.prepare import default_name
-from hpcdl.queueing.resources import Resources
-from hpcdl.queueing.training import plan_for, to_record
-from hpcdl.rank import environment as rank
+from hpcdl.api.outcome import Outcome
+from hpcdl.api.ranks import claim_gpus
+from hpcdl.launch.allocation import Slice
+from hpcdl.launch.placement import Node
+from hpcdl.queueing import foreground
+from hpcdl.queueing.training import plan_for
+from hpcdl.rank import environment
+from hpcdl.rank.environment import Position
 from hpcdl.runs import leases
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.record import TRAINER, Job, read_job, write_job
-from hpcdl.runs.request import Request, parse_gpu_indices
+from hpcdl.runs.record import read_job, write_job
+from hpcdl.runs.request import Request
+from hpcdl.schedulers.base import Host
+from hpcdl.schedulers.registry import LOCAL
+from hpcdl.schedulers.site_choice import site_here
+from hpcdl.train.main import train_as_rank
+
+
+def train_as_one_rank(request: Request, position: Position) -> Outcome:
+    opened: list[RunDir] = []  # only on rank 0
+    with ExitStack() as stack:
+
+        def open_run() -> RunDir:
+            opened.append(stack.enter_context(_kept_run(request, position.size)))
+            return opened[0]
+
+        code = train_as_rank(open_run, engine=request.engine, gpus=claim_gpus(request, position))
+    return Outcome(opened[0] if opened else None, "timeout" if code else "completed", code)
 
 
 @contextmanager
-def run_under_launcher(request: Request, workers: int) -> Iterator[RunDir]:
-    """On rank 0: does what the supervisor would, which is to hold the lease and record the end."""
-    supervised = os.environ.get(rank.RUN_DIR)
+def _kept_run(request: Request, size: int) -> Iterator[RunDir]:
+    """Does what the supervisor would, which is to hold the lease and record the end."""
+    workers, supervised = size - request.servers, os.environ.get(environment.RUN_DIR)
     if supervised and Path(request.run_dir or supervised).resolve() == Path(supervised):
         run = RunDir(Path(supervised))  # `submit -- hpcdl train`: that run is ours already
-        write_job(run, replace(read_job(run), training=to_record(plan_for(request, workers, run))))
+        write_job(run, replace(read_job(run), training=plan_for(request, workers, run)))
         yield run
         return
 
-    earlier = foreground.run_dir_for(request) if request.run_dir else None
-    job = Job(
-        name=request.name or default_name(request),
-        command=[sys.executable, *TRAINER],
-        cwd=str(Path.cwd()),
-        engine="torch" if request.engine == "auto" else request.engine,
-        request=replace(request, ranks_per_node=workers),
-        site=foreground.site_here(replace(request, scheduler="local")),
-        resources=Resources(ranks_per_node=workers),
-        training=to_record(plan_for(request, workers, earlier)),
-    )
-    run = earlier or foreground.run_dir_for(request)
-    lease, done = open_foreground_run(run, job), threading.Event()
-    os.environ[rank.ATTEMPT] = str(lease.attempt)
+    part = Slice(scheduler=LOCAL, nodes=[Node(Host(os.uname().nodename), range(size), None, 0)])
+    site = site_here(request.site, LOCAL.name)
+    job = foreground.record_for(replace(request, engine="torch"), site, part)
+    job.engine = job.engine if request.engine == "auto" else request.engine
+    earlier = foreground.new_run_dir(request) if request.run_dir else None
+    job.training = plan_for(request, workers, earlier)
+    run = earlier or foreground.new_run_dir(request)
+    lease, done = foreground.open_run(run, job, part), threading.Event()
+    os.environ[environment.ATTEMPT] = str(lease.attempt)
     run.result_file.unlink(missing_ok=True)
 
     def renew() -> None:
@@ -60,17 +70,6 @@ def run_under_launcher(request: Request, workers: int) -> Iterator[RunDir]:
     finally:
         done.set()
         record_end(run, _end_by_result(run, lease))
-
-
-def visible_devices(request: Request) -> str | None:
-    """CUDA_VISIBLE_DEVICES for --gpu's indices, which count among those granted."""
-    if (indices := parse_gpu_indices(request.gpu)) is None:
-        return None
-    if (granted := granted_gpus()) is None:
-        return ",".join(map(str, indices))
-    if max(indices) >= len(granted):
-        raise InputError(f"--gpu {request.gpu}: only {len(granted)} GPU(s) were granted.")
-    return ",".join(granted[index] for index in indices)
 
 
 def _end_by_result(run: RunDir, lease: leases.Lease) -> AttemptEnd:

@@ -12,10 +12,10 @@ from hpcdl.train import assembly, restoring
 from hpcdl.train.tuning import tuned_process
 
 
-def perform(request: Request, *, engine: str = "auto", gpus: int = 0) -> dict[str, Any] | None:
-    """The result on rank 0, and None elsewhere. What the launcher granted beats `gpus`."""
-    granted = granted_gpus()
-    with tuned_process(), joined(engine, gpus if granted is None else granted) as ranks:
+def perform(request: Request, *, engine: str = "auto", gpus: int | None = None) -> dict[str, Any] | None:
+    """The result on rank 0, and None elsewhere. `gpus` defaults to what the launcher granted."""
+    gpus = granted_gpus() if gpus is None else gpus
+    with tuned_process(), joined(engine, gpus or 0) as ranks:
         result = (
             score(request, ranks) if isinstance(request, Scoring) else time_step(request, ranks)
         )

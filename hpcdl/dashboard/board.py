@@ -1,5 +1,7 @@
 """The dashboard's memory of all runs, which spares the scheduler and the shared file system."""
 
+from hpcdl.schedulers.registry import LOCAL
+from hpcdl.runs.summary import Summary, summary_or_blank
 import math
 import threading
 import time
@@ -81,10 +83,10 @@ class Board:
         known = {run: self._entries[key] for run, key in identities.items() if key in self._entries}
         marks = {run: change_marks(run) for run in identities}
         changed = {run for run in identities if run not in known or known[run].marks != marks[run]}
-        records = {run: record_of(run) for run in changed}
+        records = {run: summary_or_blank(run) for run in changed}
         for run, entry in known.items():
             if not entry.view.status.is_recorded:
-                records.setdefault(run, entry.view.record)
+                records.setdefault(run, entry.view.summary)
 
         for status in statuses(self._due(records, changed, known, now)):
             run, view = status.run, RunView(status, records[status.run])
@@ -98,18 +100,18 @@ class Board:
 
     def _due(
         self,
-        records: dict[RunDir, dict[str, Any]],
+        records: dict[RunDir, Summary],
         changed: set[RunDir],
         known: dict[RunDir, _Entry],
         now: float,
     ) -> list[RunDir]:
         """A scheduler's jobs are asked about together, and never sooner than their site allows."""
-        sites = {run: section(record, "site") for run, record in records.items()}
-        queued = {run for run, site in sites.items() if site.get("scheduler") != "local"}
+        sites = {run: record.site for run, record in records.items()}
+        queued = {run for run, site in sites.items() if site.scheduler != LOCAL.name}
         queued |= {
-            run for run in sites.keys() & known if known[run].view.status.scheduler != "local"
+            run for run in sites.keys() & known if known[run].view.status.is_queued
         }
-        pause = max((finite(sites[run].get("poll_seconds")) or 0.0 for run in queued), default=0.0)
+        pause = max((sites[run].poll_seconds for run in queued), default=0.0)
         if not queued & changed:
             pause = max(pause, QUIET_POLL_SECONDS)
         if queued and now - self._asked_at >= pause:

@@ -1,5 +1,6 @@
 """Every metric of some runs, for other tools: CSV, and TensorBoard's event files."""
 
+from hpcdl.runs.summary import Summary, summary_or_blank
 import csv
 import json
 import re
@@ -37,7 +38,7 @@ def write_csv(runs: Sequence[RunDir], path: Path) -> int:
         writer = csv.writer(file)
         writer.writerow(map(_cell, ["run", "name", *header]))
         for run, label in _labels(runs).items():
-            name = record_of(run).get("name", run.path.name)
+            name = summary_or_blank(run).name
             for record in _flat_records(run):
                 writer.writerow(map(_cell, [label, name, *map(record.get, keys)]))
                 count += 1

@@ -1,5 +1,6 @@
 """The page, as one document that holds its style and scripts and may load nothing else."""
 
+from hpcdl.runs.summary import Summary, summary_or_blank
 import base64
 import hashlib
 import json
@@ -26,7 +27,7 @@ def live_page(selected: Sequence[RunDir]) -> str:
 def offline_page(runs: Sequence[RunDir]) -> str:
     frozen = {}
     for status in statuses(runs):
-        view, history = RunView(status, record_of(status.run)), History(status.run)
+        view, history = RunView(status, summary_or_blank(status.run)), History(status.run)
         while history.read_on():
             pass
         row = view.row()

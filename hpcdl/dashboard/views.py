@@ -1,5 +1,6 @@
 """What the page shows of a run, as JSON. The dashboard serves it, and a report embeds it."""
 
+from hpcdl.runs.summary import Summary, summary_or_blank
 import hashlib
 import json
 import os
@@ -13,8 +14,8 @@ from typing import Any
 from hpcdl.base.errors import HpcdlError
 from hpcdl.monitor.progress import duration, facts, progress_of, section
 from hpcdl.monitor.status import Status
-from hpcdl.monitor.why import diagnose
-from hpcdl.monitor.wording import explain_end
+from hpcdl.monitor.why import explain
+from hpcdl.monitor.explanations import explain_end
 from hpcdl.runs import following
 from hpcdl.runs.attempts import AttemptEnd, read_ends
 from hpcdl.runs.directory import RunDir
@@ -33,11 +34,11 @@ def run_id(run: RunDir) -> str:
 @dataclass
 class RunView:
     status: Status
-    record: dict[str, Any]
+    summary: Summary
 
     def row(self) -> dict[str, Any]:
         """Small, because there may be thousands."""
-        status, progress = self.status, progress_of(self.status, self.record)
+        status, progress = self.status, progress_of(self.status, self.summary)
         shown = {
             "loss": (progress.train, "loss"),
             "accuracy": (progress.test, "accuracy"),
@@ -47,10 +48,10 @@ class RunView:
             "id": run_id(status.run),
             "name": str(status.name),
             "folder": status.run.path.name,
-            "sweep": " ".join(f"{k}={v}" for k, v in section(self.record, "sweep").items()),
+            "sweep": " ".join(f"{k}={v}" for k, v in self.summary.sweep.items()),
             "state": status.state,
             "job": status.job_id or "",
-            "created": finite(self.record.get("created_at")) or 0,
+            "created": finite(self.summary.created_at) or 0,
             "ranks": status.lease.ranks if status.lease else None,
             "attempts": status.attempts,
             "fraction": progress.fraction,
@@ -62,7 +63,7 @@ class RunView:
     def details(self) -> dict[str, Any]:
         run = self.status.run
         return {
-            "facts": facts(self.status, progress_of(self.status, self.record)),
+            "facts": facts(self.status, progress_of(self.status, self.summary)),
             "why": self._why,
             "attempts": [_attempt(end) for end in _ends(run)],
             "settings": self._settings(),
@@ -76,22 +77,21 @@ class RunView:
         if not following.is_inside(run, run.setup_failure_file):  # `why` would quote it
             return "The run's logs are a link out of its directory, so they are not shown."
         try:
-            return str(diagnose(self.status))
+            return str(explain(self.status))
         except (HpcdlError, OSError) as error:
             return str(error)
 
     def _settings(self) -> dict[str, str]:
         """Not --env, which may hold secrets."""
-        record, training = self.record, section(self.record, "training")
-        values = {
-            **{key: training.get(key) for key in ("parallel", "global_batch")},
-            **section(training, "solver"),
-            **{key: section(record, "resources").get(key) for key in ("nodes", "gpus")},
-            **section(record, "sweep"),
-            "engine": record.get("engine"),
-        }
-        if not training and isinstance(command := record.get("command"), list):
-            values["command"] = shlex.join(map(str, command))
+        summary, training = self.summary, self.summary.training
+        values: dict[str, object] = {}
+        if training:
+            values |= {"parallel": training.parallel, "global_batch": training.global_batch}
+            values |= training.solver
+        values |= {"nodes": summary.resources.nodes, "gpus": summary.resources.gpus}
+        values |= {**summary.sweep, "engine": summary.engine}
+        if summary.command and not training:
+            values["command"] = shlex.join(summary.command)
         return {
             key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_SETTING]
             for key, value in values.items()
@@ -100,7 +100,7 @@ class RunView:
 
 
 def _ends(run: RunDir) -> list[AttemptEnd]:
-    with suppress(HpcdlError, TypeError):  # a damaged record
+    with suppress(HpcdlError):  # a damaged record
         return read_ends(run)
     return []
 

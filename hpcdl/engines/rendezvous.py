@@ -10,13 +10,13 @@ from pathlib import Path
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.rank.environment import Position, heartbeat
+from hpcdl.rank.environment import LAUNCH_ID, Position, heartbeat
 from hpcdl.runs.files import read_json, write_json
 
 # A cold start of Python and torch from a busy shared file system can take minutes.
 JOIN_TIMEOUT = timedelta(minutes=10)
-# What is the same for all ranks of one mpirun or srun, and for no others.
-_LAUNCH_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
+# What is the same for all ranks of one launcher, and for no others.
+_LAUNCH_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", LAUNCH_ID)
 
 
 def open_store(position: Position) -> Store:
@@ -34,7 +34,7 @@ def open_store(position: Position) -> Store:
 
 
 def _meet_through_file(position: Position) -> Store:
-    """mpirun and srun name no meeting point, so rank 0 leaves one in the working directory."""
+    """Most launchers name no meeting point, so rank 0 leaves one in the working directory."""
     one_node = position.local_size == position.size
     launch = "-".join(os.environ[name] for name in _LAUNCH_IDS if name in os.environ)
     if not launch and not one_node:

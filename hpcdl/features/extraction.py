@@ -1,5 +1,7 @@
 """Run a net over a whole data set on all ranks, and write the blobs asked for, in sample order."""
 
+from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.features.planning import Extraction
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -141,3 +143,11 @@ def _not_by_sample(name: str, shape: Sequence[int]) -> InputError:
         f"--blobs: '{name}' has shape {tuple(shape)}, which is not one fixed-size row for each "
         "sample. Choose a blob whose first axis is the batch."
     )
+
+
+def extract(task: Extraction, *, engine: str = "auto", gpus: int | None = None) -> bool:
+    """As one of the ranks; True on the first. `gpus` defaults to what the launcher granted."""
+    gpus = granted_gpus() if gpus is None else gpus
+    with joined(engine, gpus or 0) as ranks:
+        Extractor(task.plan, task.weights, task.blobs, ranks).write(task.output, task.file_format)
+    return ranks.rank == 0

@@ -1,29 +1,115 @@
-"""Request + the hosts that we really have -> what to launch."""
+"""The hosts that we really have -> the slice of them that one attempt uses."""
 
 import os
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.units import parse_seconds
-from hpcdl.launch.layout import apportion, fit_allocation, lay_out, with_server
 from hpcdl.launch.node.gpus import count_gpus, granted_gpus
-from hpcdl.launch.spec import ALL_GPUS, LaunchSpec, Node
+from hpcdl.launch.placement import ALL_GPUS, Node, apportion, fit_allocation, lay_out, with_server
 from hpcdl.rank import environment as rank
+from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, parse_gpu_indices
 from hpcdl.schedulers.base import Host, Scheduler
 from hpcdl.schedulers.hostfile import read_hostfile
-from hpcdl.schedulers.local import Local
-from hpcdl.schedulers.registry import current_allocation
+from hpcdl.schedulers.registry import LOCAL, current_allocation
 from hpcdl.sites.profile import Site
 
 
-def find_hosts(request: Request, site: Site) -> tuple[Scheduler, list[Host]]:
-    scheduler, hosts = current_allocation(request.scheduler)
-    if request.hostfile:
-        listed = read_hostfile(Path(request.hostfile))
+@dataclass(frozen=True, kw_only=True)
+class Slice:
+    """What an attempt may use: these hosts, until this time, from this folder and environment."""
+
+    scheduler: Scheduler
+    nodes: list[Node]
+    gpu_indices: list[int] | None = None  # among those granted
+    hide_gpus: bool = False  # the job asked for none, so those it can see are other jobs'
+    deadline: float | None = None
+    # As the job's set-up left them. A relative folder counts from each agent's.
+    cwd: str = field(default_factory=os.getcwd)
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    hostfile: Path | None = None  # where to list the hosts, if not in the run directory
+    launcher: list[str] | None = None  # given the ticket's path, it starts every node's agent
+
+    @property
+    def size(self) -> int:
+        return self.nodes[-1].ranks.stop
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [node.host for node in self.nodes]
+
+    def host_of(self, rank: int) -> str:
+        return next(node.host.name for node in self.nodes if rank in node.ranks)
+
+
+def slice_for_job(job: Job) -> Slice:
+    """All of the allocation that this process runs in, which was asked for with `job`."""
+    asked, site = job.resources, job.site
+    scheduler, hosts = _find_hosts(site.scheduler, job.request.hostfile, site)
+    if _has_shape(scheduler, hosts, asked.nodes):
+        counts = [asked.ranks_per_node] * len(hosts)
+        nodes = lay_out(hosts, counts, cores=asked.cores, gpus=asked.gpus, slots_are_cores=False)
+    else:
+        nodes = _refitted(scheduler, site, hosts, asked.nodes, asked.ranks_per_node, asked.gpus)
+    return _slice(scheduler, nodes, job.request, hide_gpus=not asked.gpus, deadline=rank.deadline())
+
+
+def slice_here(request: Request, site: Site, *, check_shape: bool = False) -> Slice:
+    """For ranks that start now. With `check_shape`, there must be `request.nodes` hosts."""
+    scheduler, hosts = _find_hosts(request.scheduler, request.hostfile, site)
+    gpus, per_node = _gpus(request, scheduler)
+    per_node = request.ranks_per_node or per_node
+    if check_shape and not _has_shape(scheduler, hosts, request.nodes):
+        nodes = _refitted(scheduler, site, hosts, request.nodes, per_node, gpus)
+    else:
+        counts = [per_node] * len(hosts)
+        if request.hostfile and not request.ranks_per_node:
+            counts = [host.slots or per_node for host in hosts]
+        counts = apportion(request.ranks, counts) if request.ranks else counts
+        slots_are_cores = request.cores is None and not request.hostfile
+        nodes = lay_out(
+            hosts, counts, cores=request.cores, gpus=gpus, slots_are_cores=slots_are_cores
+        )
+    hide_gpus = request.cpu or request.gpus == 0
+    return _slice(scheduler, nodes, request, hide_gpus=hide_gpus, deadline=deadline_from_now(request))
+
+
+def deadline_from_now(request: Request) -> float | None:
+    """By --time, but no later than that of the job that we may be in."""
+    own = time.time() + parse_seconds(request.time, "--time") if request.time else None
+    return min(filter(None, [own, rank.deadline()]), default=None)
+
+
+def _slice(
+    scheduler: Scheduler,
+    nodes: list[Node],
+    request: Request,
+    *,
+    hide_gpus: bool,
+    deadline: float | None,
+) -> Slice:
+    indices = parse_gpu_indices(request.gpu)
+    if request.servers:
+        nodes, indices = with_server(nodes, indices)
+    return Slice(
+        scheduler=scheduler,
+        nodes=nodes,
+        gpu_indices=indices,
+        hide_gpus=hide_gpus,
+        deadline=deadline,
+    )
+
+
+def _find_hosts(name: str | None, hostfile: str | None, site: Site) -> tuple[Scheduler, list[Host]]:
+    scheduler, hosts = current_allocation(name)
+    if hostfile:
+        listed = read_hostfile(Path(hostfile))
         is_ours = {host.name for host in listed} <= {host.name for host in hosts}
-        return scheduler if is_ours and scheduler.name != "slurm" else Local(), listed
+        return scheduler if is_ours and scheduler.can_start_on_some_hosts else LOCAL, listed
     if site.scheduler != scheduler.name:
         return scheduler, hosts
     if site.hosts_variable and (listed_in := os.environ.get(site.hosts_variable)):
@@ -31,67 +117,25 @@ def find_hosts(request: Request, site: Site) -> tuple[Scheduler, list[Host]]:
     return scheduler, hosts[1:] if site.nodes.first_is_launch_node and len(hosts) > 1 else hosts
 
 
-def launch_spec(
-    command: list[str],
-    request: Request,
-    site: Site,
-    *,
-    engine: str,
-    ranks: int | None = None,
-    check_shape: bool = False,
-) -> LaunchSpec:
-    """`ranks` counts all hosts. With `check_shape`, the hosts must be those the job asked for."""
-    scheduler, hosts = find_hosts(request, site)
+def _has_shape(scheduler: Scheduler, hosts: list[Host], nodes: int) -> bool:
+    is_even = len({host.slots for host in hosts}) == 1 or not scheduler.grants_slots
+    return len(hosts) == nodes and is_even
+
+
+def _refitted(
+    scheduler: Scheduler, site: Site, hosts: list[Host], nodes: int, per_node: int, gpus: int
+) -> list[Node]:
+    by_slots = scheduler.grants_slots and not site.hosts_variable
+    return fit_allocation(hosts, nodes=nodes, ranks_per_node=per_node, gpus=gpus, by_slots=by_slots)
+
+
+def _gpus(request: Request, scheduler: Scheduler) -> tuple[int, int]:
+    """The GPUs to take on each node, and the ranks per node that go with them."""
     indices = parse_gpu_indices(request.gpu)
-    gpus, per_node = _gpus(request, scheduler, indices)
-    per_node = request.ranks_per_node or per_node
-    is_even = len({host.slots for host in hosts}) == 1 or scheduler.name != "sge"
-    nodes: list[Node]
-    if check_shape and not (len(hosts) == request.nodes and is_even):
-        by_slots = scheduler.name == "sge" and not site.hosts_variable
-        nodes = fit_allocation(
-            hosts, nodes=request.nodes, ranks_per_node=per_node, gpus=gpus, by_slots=by_slots
-        )
-    else:
-        counts = [per_node] * len(hosts)
-        if request.hostfile and not request.ranks_per_node:
-            counts = [host.slots or per_node for host in hosts]
-        counts = apportion(ranks, counts) if ranks else counts
-        slots_are_cores = request.cores is None and not request.hostfile
-        nodes = lay_out(
-            hosts, counts, cores=request.cores, gpus=gpus, slots_are_cores=slots_are_cores
-        )
-    if request.parallel == "async":
-        nodes, indices = with_server(nodes, indices)
-    deadlines = [rank.deadline()]
-    if request.time:
-        deadlines.append(time.time() + parse_seconds(request.time, "--time"))
-    return LaunchSpec(
-        command=command,
-        nodes=nodes,
-        scheduler=scheduler,
-        site=site,
-        engine=engine,
-        gpu_indices=indices,
-        hide_gpus=request.cpu or request.gpus == 0,
-        environment=request.env,
-        before=Path(request.before) if request.before else None,
-        archive=Path(request.archive) if request.archive else None,
-        container=request.container,
-        deadline=min(filter(None, deadlines), default=None),
-        grace_seconds=rank.grace_seconds() if request.grace is None else request.grace,
-        warn_of_deadline=request.requeue,
-        stop_signal=request.stop_signal(),
-        stall_timeout_seconds=request.stall_timeout,
-    )
-
-
-def _gpus(request: Request, scheduler: Scheduler, indices: list[int] | None) -> tuple[int, int]:
-    """The GPUs to take on each node, and the ranks a node that go with them."""
     if request.cpu or request.gpus is not None:
         return request.gpus or 0, len(indices or []) or request.gpus or 1
     # Where a scheduler has not said which GPUs are ours, those that we can see may be anyone's.
-    may_look = request.gpu or scheduler.name == "local" or granted_gpus() is not None
+    may_look = request.gpu or not scheduler.has_queue or granted_gpus() is not None
     count = count_gpus() if may_look else 0
     if request.gpu and count <= max(indices or [0]):
         raise InputError(

@@ -1,44 +1,52 @@
 """The connection between the supervisor and an agent: one JSON object a line."""
 
 import json
+import math
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-Message = dict[str, Any]
+import msgspec
+
+from hpcdl.launch.messages import Message
 
 MAX_MESSAGE_BYTES = 16 << 20
-DEAD_PEER_SECONDS = 30
+
+Incoming = TypeVar("Incoming", bound=Message)
 
 
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+class Channel(Generic[Incoming]):
+    def __init__(self, connection: socket.socket, incoming: Any, dead_node_seconds: float) -> None:
+        """`incoming` is the union of the messages that the peer may send."""
         self.socket = connection
         self.peer_address: str = connection.getpeername()[0]
+        self._incoming = incoming
         self._unread = b""
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The peer's kernel answers these probes, so a suspended job is not taken for a dead node.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        timers = {"KEEPIDLE": 5, "KEEPINTVL": 5, "USER_TIMEOUT": DEAD_PEER_SECONDS * 1000}
-        for name, value in timers.items():
+        probe, patience = min(5, math.ceil(dead_node_seconds / 6)), round(dead_node_seconds * 1000)
+        for name, value in (("KEEPIDLE", probe), ("KEEPINTVL", probe), ("USER_TIMEOUT", patience)):
             if option := getattr(socket, f"TCP_{name}", None):
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
+        # Not msgspec's own JSON: it refuses the lone surrogates of text that is not UTF-8.
+        line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
         with suppress(OSError):  # a lost peer shows up in `receive`
-            self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            self.socket.sendall(line)
 
-    def receive(self) -> list[Message] | None:
+    def receive(self) -> list[Incoming] | None:
         """The whole messages that have arrived; None once the peer is gone or talks nonsense."""
         try:
             data = self.socket.recv(1 << 16)
             *lines, self._unread = (self._unread + data).split(b"\n")
-            messages = [dict(json.loads(line)) for line in lines]
-        except (OSError, ValueError, TypeError, RecursionError):
+            messages = [msgspec.convert(json.loads(line), self._incoming) for line in lines]
+        except (OSError, ValueError, RecursionError):
             return None
         return messages if data and len(self._unread) < MAX_MESSAGE_BYTES else None
 

@@ -4,14 +4,17 @@ import os
 import sys
 from pathlib import Path
 
-from hpcdl.launch.spec import LaunchSpec, Node
+from hpcdl.launch.context import Context
+from hpcdl.launch.placement import Node
+from hpcdl.schedulers.registry import SCHEDULERS
+from collections.abc import Mapping
 from hpcdl.rank import environment as rank_variables
 
 # These describe one node or one task, so the first node's values must not reach the others.
 _NODE_LOCAL = (
-    *("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "SGE_HGR_"),
-    *("HOSTNAME", "TMPDIR", "SGE_JOB_SPOOL_DIR", "SLURM_", "SLURMD_", "PBS_NODENUM"),
-    *("OMPI_", "PMIX_", "PMI_", "JSM_", "SSH_"),
+    *("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES"),
+    *("HOSTNAME", "TMPDIR", "OMPI_", "PMIX_", "PMI_", "SSH_"),
+    *(start for scheduler in SCHEDULERS.values() for start in scheduler.node_variables),
 )
 # With libgomp these leave the main thread, and every loader worker it forks, on one core.
 NARROWING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
@@ -19,19 +22,21 @@ NARROWING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
 KMP_AFFINITY = "granularity=fine,compact,1,0"
 
 
-def shared_environment() -> dict[str, str]:
+def shared_environment(base: Mapping[str, str]) -> dict[str, str]:
     """What every node takes from the supervisor: the job's set-up ran only there."""
-    return {name: text for name, text in os.environ.items() if not name.startswith(_NODE_LOCAL)}
+    return {name: text for name, text in base.items() if not name.startswith(_NODE_LOCAL)}
 
 
-def job_variables(spec: LaunchSpec, *, run_dir: Path, attempt: int) -> dict[str, str]:
+def job_variables(context: Context) -> dict[str, str]:
+    job, part, run_dir, attempt = context.job, context.slice, context.run.path, context.attempt
     variables = {
         rank_variables.RUN_DIR: str(run_dir),
         rank_variables.ATTEMPT: str(attempt),
-        rank_variables.ENGINE: spec.engine,
-        "WORLD_SIZE": str(spec.size),
-        "ROLE_WORLD_SIZE": str(spec.size),
-        "GROUP_WORLD_SIZE": str(len(spec.nodes)),
+        rank_variables.ENGINE: job.engine,
+        "HPCDL_JOB_NAME": job.name,
+        "WORLD_SIZE": str(part.size),
+        "ROLE_WORLD_SIZE": str(part.size),
+        "GROUP_WORLD_SIZE": str(len(part.nodes)),
         "ROLE_NAME": "default",
         # Lightning starts ranks of its own unless it sees these.
         "TORCHELASTIC_RUN_ID": run_dir.name,
@@ -42,19 +47,19 @@ def job_variables(spec: LaunchSpec, *, run_dir: Path, attempt: int) -> dict[str,
         "PYTHONFAULTHANDLER": "1",  # stacks on a crash, and on the stall timeout's SIGABRT
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if spec.is_builtin:
+    if job.is_builtin:
         defaults |= _tuning()
-    variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
-    if spec.deadline is not None:
-        variables[rank_variables.DEADLINE] = str(int(spec.deadline))
-    if spec.grace_seconds is not None:
-        variables[rank_variables.GRACE] = f"{spec.grace_seconds:g}"
+    variables |= {name: part.environment.get(name, value) for name, value in defaults.items()}
+    if part.deadline is not None:
+        variables[rank_variables.DEADLINE] = str(int(part.deadline))
+    if context.grace_seconds is not None:
+        variables[rank_variables.GRACE] = f"{context.grace_seconds:g}"
     return variables
 
 
-def rank_variables_of(node: Node, group: int, rank: int, threads: int) -> dict[str, str]:
+def rank_variables_of(node: Node, group: int, rank: int, threads: int, base: Mapping[str, str]) -> dict[str, str]:
     # The job script states the threads it expects; the cores really granted are the ceiling.
-    stated = os.environ.get("OMP_NUM_THREADS", "")
+    stated = base.get("OMP_NUM_THREADS", "")
     if stated.isdigit() and int(stated):
         threads = min(threads, int(stated))
     return {

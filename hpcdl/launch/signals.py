@@ -1,5 +1,8 @@
 """Signals as something to wait on, so that no work is done inside a handler."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 import os
 import signal
 from contextlib import suppress
@@ -15,20 +18,18 @@ def signal_name(number: int) -> str:
 
 
 class SignalInbox:
-    def __init__(self, *others: int) -> None:
-        self._reader, self._writer = os.pipe()
+    """An attempt is told to stop through one of these, and sets no handler of its own."""
+
+    def __init__(self) -> None:
+        self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
-        os.set_blocking(self._writer, False)
-        self._previous_wakeup = signal.set_wakeup_fd(self._writer)
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        self._previous = {
-            number: signal.signal(number, lambda *_: None)
-            for number in (*STOP_SIGNALS, *others)
-            if not (number == signal.SIGHUP and under_nohup)
-        }
+        os.set_blocking(self.writer, False)
 
     def fileno(self) -> int:
         return self._reader
+
+    def deliver(self, number: int) -> None:
+        os.write(self.writer, bytes([number]))
 
     def take(self) -> list[int]:
         with suppress(BlockingIOError):
@@ -36,8 +37,19 @@ class SignalInbox:
         return []
 
     def close(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(self._previous_wakeup)
         os.close(self._reader)
-        os.close(self._writer)
+        os.close(self.writer)
+
+
+@contextmanager
+def caught_signals(*others: int) -> Iterator[SignalInbox]:
+    """An inbox for this process's stop signals. Only the main thread can catch any."""
+    with ExitStack() as undo:
+        inbox = undo.enter_context(closing(SignalInbox()))
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(inbox.writer))
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (*STOP_SIGNALS, *others):
+                if not (number == signal.SIGHUP and under_nohup):
+                    undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        yield inbox

@@ -17,9 +17,9 @@ from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site, require_scheduler
 
 _TORCH_FACTS = """
-import os, torch
+import os, psutil, torch
 torch.ones(1 << 22).sum()
-masks = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
+masks = {frozenset(os.sched_getaffinity(thread.id)) for thread in psutil.Process().threads()}
 print(torch.__version__, torch.cuda.device_count(), *sorted(set().union(*masks)))
 """
 
@@ -41,7 +41,7 @@ def examine(site: str | None) -> Iterator[Finding]:
 def _scheduler(flag: str | None) -> Finding:
     try:
         site = choose_site(flag, None, quiet=True)
-        if site.scheduler == "local":
+        if not scheduler_named(site.scheduler).has_queue:
             return Finding("scheduler", "note", "none in use: jobs run on this machine")
         require_scheduler(site)
         scheduler_named(site.scheduler).query(["1"])

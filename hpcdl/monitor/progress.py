@@ -1,5 +1,6 @@
 """How far a run has got, from the end of its metrics. `status` uses this, so it needs no numpy."""
 
+from hpcdl.runs.summary import Summary, summary_or_blank
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,21 +42,8 @@ class Progress:
         return f"{self.iteration}/{self.max_iter} ({100 * self.iteration // self.max_iter}%)"
 
 
-def record_of(run: RunDir) -> dict[str, Any]:
-    """Empty for a damaged run, whose status says what is wrong."""
-    with suppress(HpcdlError):
-        return run.record()
-    return {}
-
-
-def section(record: dict[str, Any], *keys: str) -> dict[str, Any]:
-    for key in keys:
-        record = inner if isinstance(inner := record.get(key), dict) else {}
-    return record
-
-
-def progress_of(status: Status, record: dict[str, Any] | None = None) -> Progress:
-    record = record_of(status.run) if record is None else record
+def progress_of(status: Status, summary: Summary | None = None) -> Progress:
+    summary = summary or summary_or_blank(status.run)
     records, result = recent_records(status.run), _result(status)
     steps = [item for item in records if item["phase"] == "train"]
     progress = Progress()
@@ -69,7 +57,7 @@ def progress_of(status: Status, record: dict[str, Any] | None = None) -> Progres
         progress.iteration = _count(result.get("iterations")) or progress.iteration
 
     # With `epochs`, only the trainer knows the number: it depends on the size of the data.
-    solver = section(record, "training", "solver")
+    solver = summary.training.solver if summary.training else {}
     planned = None if solver.get("epochs") else solver.get("max_iter")
     totals = (steps[-1].get("max_iter") if steps else None, result.get("max_iter"))
     progress.max_iter = next(filter(None, map(_count, (planned, *totals))), None)
@@ -86,8 +74,7 @@ def progress_of(status: Status, record: dict[str, Any] | None = None) -> Progres
 def facts(status: Status, progress: Progress) -> list[tuple[str, str]]:
     """A run in a few labelled lines, for the terminal and the page alike."""
     entry, lease = status.entry, status.lease
-    is_queued = entry and status.scheduler != "local"
-    native = f" ({entry.reason or entry.native_state})" if entry and is_queued else ""
+    native = f" ({entry.reason or entry.native_state})" if entry and status.is_queued else ""
     ranks = ""
     if lease and lease.hosts:
         unnamed = len(lease.hosts) - _HOSTS_SHOWN

@@ -10,7 +10,8 @@ from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, State, read_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers.base import QueueEntry, SchedulerError
-from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.registry import LOCAL, scheduler_named
+from hpcdl.runs.summary import read_summary
 
 ACTIVE = ("pending", "running")
 
@@ -21,7 +22,7 @@ class Status:
     name: str = ""
     state: State = "unknown"
     job_id: str | None = None
-    scheduler: str = "local"
+    scheduler: str = LOCAL.name
     attempts: int = 0
     lease: leases.Lease | None = None  # of the present job's latest attempt
     end: AttemptEnd | None = None  # of that attempt
@@ -29,13 +30,18 @@ class Status:
     query_error: str | None = None
     is_recorded: bool = False  # the run directory itself says that this is the end
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether a real scheduler has the job, and not only this machine."""
+        return self.scheduler != LOCAL.name
+
     def to_json(self) -> dict[str, Any]:
         keys = ("name", "state", "job_id", "scheduler", "attempts")
         return {"run": str(self.run.path), **{key: getattr(self, key) for key in keys}}
 
 
 def statuses(runs: Sequence[RunDir]) -> list[Status]:
-    found = [_recorded(run) for run in runs]
+    found = [recorded_status(run) for run in runs]
     open_by_scheduler = defaultdict(list)
     for index, status in enumerate(found):
         if not status.is_recorded and status.job_id:
@@ -50,22 +56,23 @@ def statuses(runs: Sequence[RunDir]) -> list[Status]:
         for index in indices:
             entry = entries.get(found[index].job_id or "")
             if not entry or entry.state not in ACTIVE:
-                found[index] = _recorded(found[index].run)  # it may have ended as we asked
+                found[index] = recorded_status(found[index].run)  # it may have ended as we asked
             if not found[index].is_recorded:
                 _add_queue_entry(found[index], entry)
     return found
 
 
-def _recorded(run: RunDir) -> Status:
+def recorded_status(run: RunDir) -> Status:
+    """From the run directory alone."""
     try:
-        status = Status(run=run, name=run.record().get("name", run.path.name))
+        status = Status(run=run, name=read_summary(run).name)
         submission, lease = submissions.read_submission(run), leases.newest_lease(run)
         if submission:
             status.job_id, status.scheduler = submission.job_id, submission.scheduler
         status.attempts = lease.attempt if lease else 0
         if lease and lease.attempt >= (submission.first_attempt if submission else 1):
             status.lease, status.end = lease, read_end(run, lease.attempt)
-    except (HpcdlError, TypeError) as error:  # one damaged run must not hide the others
+    except HpcdlError as error:  # one damaged run must not hide the others
         problem = f"{run.path} is damaged: {error}"
         return Status(run=run, name=run.path.name, query_error=problem, is_recorded=True)
 
@@ -82,7 +89,7 @@ def _recorded(run: RunDir) -> Status:
         status.is_recorded = False
         if status.end:  # to be continued, which holds only while the scheduler has the job
             status.state = status.end.state
-        elif status.lease and status.scheduler == "local" and leases.looks_alive(run, status.lease):
+        elif status.lease and not status.is_queued and leases.looks_alive(run, status.lease):
             status.state = "running"
         elif status.lease:
             status.state = leases.vanished(run, status.lease).state
@@ -91,7 +98,7 @@ def _recorded(run: RunDir) -> Status:
 
 def _add_queue_entry(status: Status, entry: QueueEntry | None) -> None:
     status.entry = entry
-    if entry is None or (status.scheduler == "local" and status.state == "running"):
+    if entry is None or (not status.is_queued and status.state == "running"):
         return
     # Only the job's own record can say "completed": a script may exit 0 having done nothing.
     if entry.state != "completed" and (entry.state in ACTIVE or not status.end):

@@ -1,5 +1,8 @@
-"""Waiting for runs, following their logs, and cancelling them."""
+"""Waiting for runs, and following their logs."""
 
+from pathlib import Path
+from hpcdl.base.timers import timers
+from hpcdl.runs.summary import read_summary
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +16,16 @@ from hpcdl.runs.leases import attempts_started
 from hpcdl.schedulers.registry import scheduler_named
 
 MAX_POLL_SECONDS = 60.0
-CONFIRM_SECONDS = 10.0  # for a job's own record to cross the file system once it has left the queue
-GIVE_UP_SECONDS = 600.0  # on a scheduler that does not answer
 _GLANCE_SECONDS = 0.2
 
 
-def watch(runs: Sequence[RunDir]) -> Iterator[list[Status]]:
-    """The statuses, several times a second until all are over. The scheduler is asked seldom."""
-    from hpcdl.queueing.recovery import recover_if_node_is_down
+def watch(runs: Sequence[RunDir], on_running: Callable[[RunDir], None] = lambda run: None) -> Iterator[list[Status]]:
+    """The statuses, several times a second until all are over. The scheduler is asked seldom.
 
-    least = interval = float(runs[0].record().get("site", {}).get("poll_seconds", 2))
+    `on_running` is called, as seldom, for each run that it says is running.
+    """
+    limits = timers()
+    least = interval = read_summary(runs[0]).site.poll_seconds
     doubted_since: dict[RunDir, float] = {}
     while True:
         marks, found, now = [_mark(run) for run in runs], statuses(runs), time.monotonic()
@@ -32,15 +35,15 @@ def watch(runs: Sequence[RunDir]) -> Iterator[list[Status]]:
                 doubted_since.pop(status.run, None)
                 is_over = False
                 if status.state == "running" and status.job_id and not status.end:
-                    recover_if_node_is_down(status.run)
+                    on_running(status.run)
             elif not status.is_recorded:
-                patience = GIVE_UP_SECONDS if status.query_error else CONFIRM_SECONDS
-                patience = 1 if status.scheduler == "local" else patience
+                patience = limits.scheduler_outage if status.query_error else limits.late_record
+                patience = patience if status.is_queued else 1
                 is_over &= now - doubted_since.setdefault(status.run, now) > patience
         yield found
         if is_over:
             return
-        pause = min(interval, max(least, CONFIRM_SECONDS)) if doubted_since else interval
+        pause = min(interval, max(least, limits.late_record)) if doubted_since else interval
         while time.monotonic() < asked_at + pause:
             time.sleep(min(least, _GLANCE_SECONDS * max(1, len(runs) / 20)))
             yield found
@@ -56,10 +59,11 @@ def wait(
     *,
     timeout_seconds: float | None = None,
     on_change: Callable[[Status], None] = lambda status: None,
+    on_running: Callable[[RunDir], None] = lambda run: None,
 ) -> list[Status]:
     seen: dict[RunDir, str] = {}
     started, found = time.monotonic(), []
-    for found in watch(runs):
+    for found in watch(runs, on_running):
         for status in found:
             if seen.get(status.run) != status.state and (
                 status.is_recorded or status.state in ACTIVE
@@ -74,8 +78,8 @@ def wait(
 
 def read_log(run: RunDir, *, rank: int | None, follow: bool) -> Iterator[bytes]:
     path = run.job_log if rank is None else run.rank_log(rank)
-    resources = run.record().get("resources", {})
-    ranks = resources.get("nodes", 1) * resources.get("ranks_per_node", 1)
+    resources = read_summary(run).resources
+    ranks = (resources.nodes or 1) * resources.ranks_per_node
     if rank is not None and not path.exists() and not 0 <= rank < ranks:
         raise InputError(f"--rank {rank}: this run has ranks 0 to {ranks - 1}.")
     position = 0
@@ -88,27 +92,16 @@ def read_log(run: RunDir, *, rank: int | None, follow: bool) -> Iterator[bytes]:
                     yield chunk
 
 
-def cancel(runs: Sequence[RunDir]) -> list[Status]:
-    """Returns the runs that there was something to cancel for."""
-    found = [status for status in statuses(runs) if _may_hold_a_job(status)]
-    job_ids = defaultdict(list)
-    for status in found:
-        submissions.mark_cancelled(status.run)  # first, so that the job does not requeue itself
-        if status.job_id:
-            job_ids[status.scheduler].append(status.job_id)
-    for name, own in job_ids.items():
-        try:
-            scheduler_named(name).cancel(own)
-        except HpcdlError as error:
-            raise HpcdlError(
-                f"{error} The run is marked as cancelled, so its job will end as soon as it runs."
-            ) from None
-    return found
-
-
-def _may_hold_a_job(status: Status) -> bool:
-    is_stuck = status.entry is not None and status.entry.native_state.startswith("E")
-    return not status.is_recorded and bool(status.state in ACTIVE or status.query_error or is_stuck)
+def unmet_dependency(run: RunDir, after: Sequence[str]) -> str | None:
+    """Waits for those runs. Some schedulers release a held job however the one before it ended."""
+    if not (others := [RunDir(Path(path)) for path in after]):
+        return None
+    for found in watch(others):
+        is_doomed = any(s.is_recorded and s.state not in ("completed", *ACTIVE) for s in found)
+        if is_doomed or submissions.is_cancelled(run):
+            break
+    unmet = [status for status in statuses(others) if status.state != "completed"]
+    return ", ".join(f"{status.run.path} is {status.state}" for status in unmet) or None
 
 
 def _mark(run: RunDir) -> tuple[int, bool]:

@@ -1,5 +1,7 @@
 """Gathering the evidence for `why`: the run's records first, then the scheduler's word."""
 
+from hpcdl.runs.attempts import Cause
+from hpcdl.runs.summary import read_summary
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -7,29 +9,25 @@ from pathlib import Path
 
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.status import ACTIVE, Status, statuses
-from hpcdl.monitor.wording import Explanation, explain_end
+from hpcdl.monitor.explanations import Explanation, explain_end
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd
 from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers.base import SchedulerError
 from hpcdl.schedulers.registry import scheduler_named
 
-_OUT_OF_MEMORY = re.compile(r"OUT_OF_MEMORY|oom[-_]kill|TERM_MEMLIMIT|memory (usage )?limit")
-_OUT_OF_TIME = re.compile(r"TIMEOUT|TIME LIMIT|TERM_RUNLIMIT|run time limit|walltime")
-
-
-def diagnose(status: Status) -> Explanation:
+def explain(status: Status) -> Explanation:
     run, end = status.run, status.end
     if status.query_error:
         advice = "Try again where the scheduler's commands work."
         return Explanation("unknown", f"The state is unknown: {status.query_error}", advice)
     if end and not end.continued:
-        return explain_end(_with_memory_evidence(end, _scheduler_log(run)), run)
+        return explain_end(_with_memory_evidence(end, _cause(status, "")), run)
     if submissions.is_cancelled(run):
         return explain_end(AttemptEnd(state="cancelled", cause="cancelled"), run)
     if (failure := submissions.setup_failure(run)) is not None:
         is_module = "module load" in failure
-        advice = "Check the name with `module avail`" if is_module else "Mend that"
+        advice = "Check the name with `module avail`" if is_module else "Fix that"
         cause = "missing_module" if is_module else "setup"
         return Explanation(cause, f"The job's {failure}.", f"{advice}, then submit again.")
     if status.state == "running":
@@ -38,7 +36,7 @@ def diagnose(status: Status) -> Explanation:
 
 
 def _dependency(status: Status) -> Explanation | None:
-    after = status.run.record().get("request", {}).get("after", [])
+    after = read_summary(status.run).request.after
     for other in statuses([RunDir(Path(path)) for path in after]):
         if other.state in ACTIVE and status.state == "pending":
             summary = f"The job waits for {other.run.path}, which is {other.state}."
@@ -61,34 +59,35 @@ def _by_scheduler(status: Status) -> Explanation:
         summary = f"The job waits in the queue: {said}"
         advice = "Less --time or fewer --nodes usually starts sooner."
         return Explanation("pending", summary.rstrip(".") + ".", advice)
-    if entry and entry.native_state.startswith("Eq"):
-        advice = f"Mend that, then `qmod -cj {status.job_id}`; or cancel and resume the run."
-        return Explanation("eqw", f"Grid Engine could not start the job: {said}.", advice)
+    if entry and entry.is_stuck:
+        scheduler = scheduler_named(status.scheduler)
+        stuck = scheduler.stuck(status.job_id or "")
+        summary = f"{scheduler.title} could not start the job: {said}."
+        return Explanation(stuck.cause, summary, stuck.advice)
     if status.end:
         detail = "it asked to go back in the queue, but the scheduler no longer has it"
         return explain_end(replace(status.end, detail=detail), run)
-    evidence = f"{said} {_scheduler_log(run)}"
     if status.lease:
-        end = _with_memory_evidence(leases.vanished(run, status.lease), evidence)
+        cause = _cause(status, said)
+        end = _with_memory_evidence(leases.vanished(run, status.lease), cause)
         if status.state == "cancelled":
             end.cause = "cancelled"
-        elif end.cause == "lost" and _OUT_OF_TIME.search(evidence):
-            end.cause = "walltime"
-        elif "NODE_FAIL" in evidence:
-            end.cause = "node_failure"
+        elif cause == "node_failure" or (cause and end.cause == "lost"):
+            end.cause = cause
         return explain_end(replace(end, detail=said), run)
     summary = f"The job left the queue without starting its ranks{': ' + said if said else ''}."
     advice = f"It may have been deleted. Read {run.job_log} and {run.scheduler_log}."
     return Explanation("cancelled" if status.state == "cancelled" else "unknown", summary, advice)
 
 
-def _with_memory_evidence(end: AttemptEnd, evidence: str) -> AttemptEnd:
+def _with_memory_evidence(end: AttemptEnd, cause: Cause | None) -> AttemptEnd:
     was_killed = end.cause in ("lost", "signal") or end.signal == "SIGKILL"
-    return (
-        replace(end, cause="out_of_memory")
-        if was_killed and _OUT_OF_MEMORY.search(evidence)
-        else end
-    )
+    return replace(end, cause=cause) if was_killed and cause == "out_of_memory" else end
+
+
+def _cause(status: Status, said: str) -> Cause | None:
+    """What the scheduler's word, and its log, say ended the job."""
+    return scheduler_named(status.scheduler).cause_in(f"{said} {_scheduler_log(status.run)}")
 
 
 def _scheduler_log(run: RunDir) -> str:

@@ -15,10 +15,19 @@ from hpcdl.base.log import note, warn
 from hpcdl.config.urls import refuse_credentials
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, check_word
-from hpcdl.schedulers.slurm import expand_node_list
+from hpcdl.base.hostlist import expand_node_list
+from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(API|ACCESS)_KEY")
+
+
+def checked(request: Request) -> Request:
+    """As it may be stored and put in a script. Every way to start or resume a run comes here."""
+    if request.stage_data:
+        overrides = [*request.overrides, "stage_data=true"]
+        request = replace(request, overrides=overrides, stage_data=False)
+    return with_absolute_paths(without_secrets(request))
 
 
 def with_absolute_paths(request: Request) -> Request:
@@ -129,7 +138,7 @@ def local_shortfall(job: Job) -> str | None:
     from hpcdl.launch.node.gpus import count_gpus
 
     resources = job.resources
-    if job.site.scheduler != "local" or job.request.hostfile:
+    if scheduler_named(job.site.scheduler).has_queue or job.request.hostfile:
         return None
     if resources.nodes > 1:
         return (

@@ -13,8 +13,11 @@ from hpcdl.queueing import checks
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
 from hpcdl.queueing.sweep import at_point, sweep_points
-from hpcdl.queueing.training import plan_for, to_record
-from hpcdl.runs.catalog import find_runs
+from hpcdl.queueing.training import plan_for, solver_asks_for_gpu
+from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
+from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.runs.request import flag_of
+from hpcdl.runs.catalog import find_all
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import TRAINER, Job
 from hpcdl.runs.request import Request
@@ -24,7 +27,7 @@ from hpcdl.sites.profile import Site
 
 _DEFAULT_SOLVER = "solver.yaml"
 _TIMING_JOB = ["-m", "hpcdl", "time", "--model", "alexnet", "--iterations", "20"]
-_TRAINING_FLAGS = ("overrides", "weights", "snapshot", "global_batch", "keep")
+_TRAINING_FLAGS = ("overrides", "weights", "snapshot", "global_batch", "keep", "stage_data")
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,10 @@ class Prepared:
 
 def prepare(request: Request) -> Prepared:
     site = choose_site(request.site, request.scheduler)
-    request = checks.with_absolute_paths(checks.without_secrets(_with_default_work(request)))
+    request = checks.checked(_with_ranks_per_node(_with_default_work(request)))
     if request.hostfile:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))
-    request.after = [str(run.path) for word in request.after for run in find_runs(word)]
+    request = replace(request, after=[str(run.path) for run in find_all(request.after)])
     stage = plan_stage(request.stage, request.command) if request.stage else None
     cwd = stage.cwd if stage else Path.cwd()
     git = git_state(cwd)
@@ -74,12 +77,12 @@ def default_name(request: Request) -> str:
 
 
 def engine_for(request: Request, cwd: Path) -> str:
-    if request.parallel == "async":  # Horovod has no point-to-point messages
+    if request.servers:  # Horovod has no point-to-point messages
         if request.engine == "horovod":
             raise InputError("--parallel async runs on --engine torch only. Leave --engine out.")
         return "torch"
     if not request.command:
-        return settle_engine(request.engine)
+        return settle_engine(request.engine, other_python=_trainer_python(request) == OWN_PYTHON)
     script = checks.python_script(request.command)
     return settle_engine(
         request.engine, script and cwd / script, other_python=request.has_own_environment
@@ -92,19 +95,32 @@ def _with_default_work(request: Request) -> Request:
         return replace(request, solver=_DEFAULT_SOLVER)
     given = [name for name in _TRAINING_FLAGS if getattr(request, name)]
     if not request.solver and (given or request.parallel != "data"):
-        flag = (given or ["parallel"])[0].replace("overrides", "set").replace("_", "-")
-        raise InputError(f"--{flag} is for the built-in trainer. Give --solver, or leave it out.")
+        flag = flag_of((given or ["parallel"])[0])
+        raise InputError(f"{flag} is for the built-in trainer. Give --solver, or leave it out.")
     if request.solver or request.command:
         return request
     note(
         f"There is no --solver, command or ./{_DEFAULT_SOLVER}, so this is a 15-minute job that "
         "times AlexNet, which needs no data."
     )
-    return replace(request, command=[sys.executable, *_TIMING_JOB], time=request.time or "15m")
+    return replace(request, command=[_trainer_python(request), *_TIMING_JOB], time=request.time or "15m")
+
+
+def _trainer_python(request: Request) -> str:
+    return OWN_PYTHON if request.has_own_environment and not can_compute_here() else sys.executable
+
+
+def _with_ranks_per_node(request: Request) -> Request:
+    if request.ranks is None:
+        return request
+    per_node, left_over = divmod(request.ranks, request.nodes)
+    if left_over or request.ranks_per_node not in (None, per_node):
+        raise InputError("--ranks must be --nodes times --ranks-per-node. Give only those two.")
+    return replace(request, ranks=None, ranks_per_node=per_node)
 
 
 def _shaped_by_hostfile(request: Request, site: Site, path: Path) -> Request:
-    if site.scheduler != "local":
+    if scheduler_named(site.scheduler).has_queue:
         raise InputError(f"{site.scheduler} chooses the hosts. Give --nodes, not --hostfile.")
     hosts = read_hostfile(path)
     if len({host.slots for host in hosts}) > 1 and not request.ranks_per_node:
@@ -114,22 +130,19 @@ def _shaped_by_hostfile(request: Request, site: Site, path: Path) -> Request:
 
 
 def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) -> Job:
+    if solver_asks_for_gpu(request) and _may_have_gpu(site):
+        if is_first:
+            note("The solver says solver_mode: GPU, so this asks for one. --cpu overrides it.")
+        request = replace(request, gpus=1)
     resources, training = resolve_resources(request, site), None
     if request.solver:
         run = RunDir(Path(request.run_dir)) if request.run_dir else None
-        plan = plan_for(request, resources.ranks, run, quiet=not is_first)
-        is_silent = not (request.cpu or resources.gpus or request.gpus == 0)
-        if is_silent and plan.solver.solver_mode == "GPU" and _may_have_gpu(site):
-            if is_first:
-                note("The solver says solver_mode: GPU, so this asks for one. --cpu overrides it.")
-            request = replace(request, gpus=1)
-            resources = resolve_resources(request, site)
-        training = to_record(plan)
+        training = plan_for(request, resources.ranks, run, quiet=not is_first)
     elif is_first:
         checks.check_command(request, cwd)
     return Job(
         name=name,
-        command=request.command or [sys.executable, *TRAINER],
+        command=request.command or [_trainer_python(request), *TRAINER],
         cwd=str(cwd),
         engine=engine_for(request, cwd),
         request=request,
@@ -142,7 +155,7 @@ def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) 
 def _may_have_gpu(site: Site) -> bool:
     from hpcdl.launch.node.gpus import count_gpus
 
-    return count_gpus() > 0 if site.scheduler == "local" else site.nodes.gpus != 0
+    return site.nodes.gpus != 0 if scheduler_named(site.scheduler).has_queue else count_gpus() > 0
 
 
 def _staged(job: Job, stage: Stage, folder: RunDir) -> Job:

@@ -4,6 +4,8 @@ With RUN alone it queues a successor, where the scheduler cannot requeue. The re
 an agent has lost its supervisor, and asks whether the first node went down with it.
 """
 
+from hpcdl.base.timers import timers
+from hpcdl.launch.policy import History, Limits, Next, decide
 import sys
 import time
 from pathlib import Path
@@ -20,29 +22,15 @@ from hpcdl.runs.record import read_job
 from hpcdl.runs.submissions import is_cancelled, read_submission
 from hpcdl.schedulers.registry import scheduler_named
 
-SILENT_SECONDS = 30.0
 _PROBES = 4
 
 
-def may_retry(run: RunDir) -> bool:
-    """After a node failure that is not yet recorded."""
+def after_node_failure(run: RunDir, step: Next, end: AttemptEnd) -> None:
+    """Record the end, retry elsewhere if allowed, and remove the job: some schedulers keep it."""
     submission = read_submission(run)
-    if not submission or not submission.job_id or is_cancelled(run):
-        return False
-    earlier = [old for old in read_ends(run) if old.attempt >= submission.counted_from]
-    return sum(old.cause == "node_failure" for old in earlier) < read_job(run).request.retries
-
-
-def after_node_failure(run: RunDir, end: AttemptEnd) -> None:
-    """Record the end, retry elsewhere if allowed, and remove the job: Grid Engine would keep it."""
-    submission = read_submission(run)
-    if not submission or not submission.job_id:
-        record_end(run, end)
-        return
-    end.continued = may_retry(run)
-    if not record_end(run, end):
-        return  # another witness is dealing with it
-    if end.continued:
+    if not record_end(run, end) or not submission or not submission.job_id:
+        return  # another witness is dealing with it, or there is no job
+    if step is Next.RETRY_ELSEWHERE:
         try:
             replace_job(run, avoiding=end.host)
         except HpcdlError as error:
@@ -53,7 +41,7 @@ def after_node_failure(run: RunDir, end: AttemptEnd) -> None:
 def recover_if_node_is_down(run: RunDir) -> None:
     """For a job that lost its only node, and so has nobody left to notice."""
     lease, submission = leases.newest_lease(run), read_submission(run)
-    if lease and submission and leases.silent_seconds(run, lease) > SILENT_SECONDS:
+    if lease and submission and leases.silent_seconds(run, lease) > timers().dead_node:
         down = scheduler_named(submission.scheduler).down_hosts()
         if lease.host.partition(".")[0] in down:
             _first_node_failed(run, lease)
@@ -61,14 +49,14 @@ def recover_if_node_is_down(run: RunDir) -> None:
 
 def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
     end = AttemptEnd(state="failed", cause="node_failure", attempt=lease.attempt, host=lease.host)
-    after_node_failure(run, end)
+    after_node_failure(run, *decide(end, History.of(run), Limits.of(read_job(run))))
 
 
-def main(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
+def recover(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
         [status] = statuses([run])
-        if "cancelled" not in (status.state, status.entry and status.entry.state):  # as by qdel
+        if "cancelled" not in (status.state, status.entry and status.entry.state):  # by hand
             replace_job(run)
         return
     for _ in range(_PROBES):  # a node on its way down may still answer
@@ -79,6 +67,10 @@ def main(folder: str, attempt: str = "", address: str = "", port: str = "") -> N
             return
 
 
-if __name__ == "__main__":
+def main() -> None:
     with reported_errors():
-        main(*sys.argv[1:])
+        recover(*sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

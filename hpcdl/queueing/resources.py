@@ -1,5 +1,7 @@
 """Request + site -> the totals, and the directives that ask for them in the site's dialect."""
 
+from hpcdl.runs.record import Resources
+from hpcdl.schedulers.registry import scheduler_named
 import math
 
 from msgspec import Struct
@@ -8,34 +10,6 @@ from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.units import counted, format_clock, format_mib, parse_mib, parse_seconds
 from hpcdl.runs.request import Request, check_word, parse_gpu_indices
 from hpcdl.sites.profile import QueueLimits, Site
-
-
-class Resources(Struct, kw_only=True):
-    nodes: int = 1
-    ranks_per_node: int = 1
-    cores: int | None = None  # a node; None is all that it has
-    gpus: int = 0
-    memory_mib: int | None = None
-    seconds: int | None = None
-    queue: str | None = None
-    project: str | None = None
-    qos: str | None = None
-    exclusive: bool = False
-    node_request: str = ""
-    gpu_request: str = ""
-    memory_request: str = ""
-    notes: list[str] = []
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.ranks_per_node
-
-    def summary(self) -> str:
-        cores = f"{counted(self.nodes * self.cores, 'core')}" if self.cores else "all their cores"
-        parts = [counted(self.nodes, "node"), counted(self.ranks, "rank"), cores]
-        parts += [counted(self.nodes * self.gpus, "GPU")] if self.gpus else []
-        parts += [f"{format_mib(self.nodes * self.memory_mib)} memory"] if self.memory_mib else []
-        return ", ".join(parts + ([format_clock(self.seconds)] if self.seconds else []))
 
 
 def resolve_resources(request: Request, site: Site) -> Resources:
@@ -62,7 +36,7 @@ def resolve_resources(request: Request, site: Site) -> Resources:
     _choose_cores(found, request, site)
     _check_limits(found, site)
     _check_options(found, request, site)
-    if site.scheduler != "local":
+    if scheduler_named(site.scheduler).has_queue:
         found.node_request = _node_request(found, site)
         found.gpu_request = _gpu_request(found, site, request.gpu_type) if gpus else ""
         found.memory_request = _memory_request(found, site)
@@ -75,15 +49,16 @@ def _default_queue(request: Request, site: Site, gpus: int) -> str | None:
 
 
 def _choose_cores(found: Resources, request: Request, site: Site) -> None:
-    if request.cores or site.scheduler == "local":
+    scheduler = scheduler_named(site.scheduler)
+    if request.cores or not scheduler.has_queue:
         found.cores = request.cores or None
     elif request.cpu or request.cores == 0 or site.nodes.whole:
         found.cores = site.nodes.cores
-        if found.cores is None and site.scheduler == "sge" and not site.nodes.whole:
+        if found.cores is None and scheduler.grants_slots and not site.nodes.whole:
             found.cores = found.ranks_per_node
             found.notes.append(
                 f"site {site.name} does not say how many cores a node has, so this asks for one "
-                "a rank. Give --cores, or write a profile with `hpcdl site init`."
+                "per rank. Give --cores, or write a profile with `hpcdl site init`."
             )
         found.exclusive |= found.cores is None and not site.nodes.whole
     elif found.gpus and site.gpus.cores_per_gpu:
@@ -123,7 +98,7 @@ def _check_limits(found: Resources, site: Site) -> None:
         ),
     ):
         if asked and isinstance(most, int) and asked > most:
-            each = "" if flag in ("--nodes", "--time") else " a node"
+            each = "" if flag in ("--nodes", "--time") else " per node"
             raise InputError(
                 f"{flag} {show(asked)} could never start: {place} allows at most {show(most)}"
                 f"{each}. Ask for less, or choose another --queue."
@@ -136,12 +111,13 @@ def _check_limits(found: Resources, site: Site) -> None:
 
 
 def _check_options(found: Resources, request: Request, site: Site) -> None:
-    if site.scheduler == "local":
+    scheduler = scheduler_named(site.scheduler)
+    if not scheduler.has_queue:
         return
     for flag, is_unavailable in (
-        ("--qos", found.qos and site.scheduler != "slurm"),
+        ("--qos", found.qos and not scheduler.has_qos),
         ("--exclusive", request.exclusive and not (site.exclusive_request or site.nodes.whole)),
-        ("--exclude", request.exclude and site.scheduler == "pbs"),
+        ("--exclude", request.exclude and not scheduler.can_exclude_hosts),
     ):
         if is_unavailable:
             raise InputError(
@@ -219,7 +195,7 @@ def _memory_request(found: Resources, site: Site) -> str:
         mib = mib // cores if site.nodes.memory == format_mib(mib) else math.ceil(mib / cores)
         found.notes.append(
             f"memory is charged per slot: {format_mib(mib)} x {cores} slots = "
-            f"{format_mib(mib * cores)} a node."
+            f"{format_mib(mib * cores)} per node."
         )
     return dialect.request.format(size=format_mib(mib))
 
@@ -227,7 +203,8 @@ def _memory_request(found: Resources, site: Site) -> str:
 def _scaled(found: Resources, site: Site, per_node: int, scope: str, what: str) -> int:
     if scope != "job" or found.nodes == 1:
         return per_node
-    if site.scheduler != "sge":
+    scheduler = scheduler_named(site.scheduler)
+    if not scheduler.books_job_resources_on_first_node:
         return per_node * found.nodes
-    found.notes.append(f"Grid Engine books this site's {what} on the job's first node only.")
+    found.notes.append(f"{scheduler.title} books this site's {what} on the job's first node only.")
     return per_node

@@ -1,5 +1,10 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
+from collections.abc import Mapping
+from hpcdl.base.errors import suggest
+from hpcdl.queueing import checks, preflight
+from hpcdl.runs.request import Request
+from hpcdl.runs.summary import summary_or_blank
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +17,6 @@ from hpcdl.monitor.status import statuses
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import announce, check_can_queue, queue, require_idle, verify, waited_for
-from hpcdl.queueing.training import Preflight, from_record
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job
@@ -20,21 +24,35 @@ from hpcdl.runs.submissions import read_submission
 from hpcdl.schedulers.registry import scheduler_named
 
 
-def resume(run: RunDir, changes: dict[str, Any], preflight: Preflight | None = None) -> None:
+# The rest of a request is settled in the frozen plan, the staged code or the site.
+_SETTLED = {
+    *("command", "solver", "overrides", "weights", "snapshot", "global_batch", "parallel", "keep"),
+    *("stage_data", "engine", "ranks", "name", "run_dir", "scheduler", "site", "stage", "sweep"),
+    "after",
+}
+
+
+def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     """`changes` are fields of the request. The frozen plan, and so the global batch, stay."""
+    changeable = set(Request.__struct_fields__) - _SETTLED
+    for name in changes.keys() - changeable:
+        raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
     if statuses([run])[0].state == "completed":
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
     require_idle(run)
     job = _with_living_python(read_job(run))
     if changes.get("gpus"):
-        changes = {"cpu": False, "gpu": None, "ranks_per_node": None} | changes
+        changes = {"cpu": False, "gpu": None, "ranks_per_node": None, **changes}
     elif changes.get("cpu"):
-        changes = {"gpus": None, "gpu": None, "gpu_type": None} | changes
-    request = replace(job.request, **changes)
+        changes = {"gpus": None, "gpu": None, "gpu_type": None, **changes}
+    request = checks.checked(replace(job.request, **changes))
     job = replace(job, request=request, resources=resolve_resources(request, job.site))
+    _require_folder(job)
+    if not job.is_builtin:
+        checks.check_command(replace(request, command=job.command), Path(job.cwd))
     check_can_queue(job)
-    if preflight and job.training and changes:
-        preflight(from_record(job.training), job.resources.ranks)
+    if changes:
+        preflight.check_trainer([job])
     announce(job)
     script = _script(job, run)
     verify(job, script)
@@ -44,12 +62,13 @@ def resume(run: RunDir, changes: dict[str, Any], preflight: Preflight | None = N
 def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
     """Queue a successor to the run's present job, and make the runs that follow wait for it."""
     job, old = read_job(run), read_submission(run)
-    if avoiding and job.site.scheduler != "pbs":  # which has no way to say it
+    _require_folder(job)
+    if avoiding and scheduler_named(job.site.scheduler).can_exclude_hosts:
         job = replace(job, request=replace(job.request, exclude=[*job.request.exclude, avoiding]))
     script = _script(job, run)
     verify(job, script)
     queue(run, {run: job}, script, counted_from=old.counted_from if old else None)
-    followers = [other for other in known_runs() if str(run.path) in _after(other)]
+    followers = [other for other in known_runs() if str(run.path) in summary_or_blank(other).request.after]
     for status in statuses(followers):
         if status.state == "pending" and status.job_id:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
@@ -65,11 +84,10 @@ def _with_living_python(job: Job) -> Job:
     return replace(job, python=sys.executable, command=command)
 
 
-def _after(run: RunDir) -> list[str]:
-    return list(run.record().get("request", {}).get("after", []))
+def _require_folder(job: Job) -> None:
+    if not Path(job.cwd).is_dir():
+        raise InputError(f"the run's working folder {job.cwd} is gone. Put it back to resume.")
 
 
 def _script(job: Job, run: RunDir) -> str:
-    if not Path(job.cwd).is_dir():
-        raise InputError(f"the run's working folder {job.cwd} is gone. Put it back to resume.")
     return render_script(job, run, after_job_ids=waited_for(job))

@@ -1,5 +1,6 @@
 """Rendering the job script."""
 
+from hpcdl.queueing.launch_flags import command_line, launch_flags
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,9 +20,12 @@ from hpcdl.sites.files import config_folders
 
 
 def render_script(
-    job: Job, run: RunDir, *, after_job_ids: Sequence[str] = (), array: Sequence[RunDir] = ()
+    job: Job, run: RunDir, *, after_job_ids: Sequence[str] = (), array: Sequence[RunDir] = (), unwritten: Sequence[str] = (),
 ) -> str:
-    """With `array`, the script of a sweep: each element runs one of those runs' own scripts."""
+    """With `array`, the script of a sweep: each element runs one of those runs' own scripts.
+
+    `unwritten` is for a dry run: the lines from which the script can make its run directory.
+    """
     import jinja2
 
     site, request, resources = job.site, job.request, job.resources
@@ -45,12 +49,14 @@ def render_script(
             *(site.gpus.modules if resources.gpus else []),
             *request.modules,
         ],
-        "ranks": resources.ranks + (request.parallel == "async"),
+        "ranks": resources.ranks + request.servers,
         "threads": resources.cores and max(1, resources.cores // resources.ranks_per_node),
         "kmp_affinity": KMP_AFFINITY,
         "python_bin": str(Path(job.python).parent),
         "conda_base": _conda_base(),
-        "launch_flags": _launch_flags(job),
+        "command_line": command_line(job),
+        "launch_flags": launch_flags(job),
+        "unwritten": unwritten,
     }
     own = request.template or site.template
     folders = [*(folder / "templates" for folder in config_folders()), bundled("templates")]
@@ -79,36 +85,6 @@ def render_script(
         raise InputError(f"{source}{line}: cannot render the template: {error}.") from None
     dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
     return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
-
-
-def _launch_flags(job: Job) -> list[str]:
-    """The rest of the `hpcdl run` line, quoted, as the lines that it is wrapped into."""
-    request, resources = job.request, job.resources
-    shape = {
-        "scheduler": job.site.scheduler,
-        "engine": job.engine,
-        "nodes": resources.nodes,
-        "ranks-per-node": resources.ranks_per_node,
-        "cores": resources.cores or 0,
-        "gpus": resources.gpus,
-    }
-    optional = {
-        "hostfile": request.hostfile,
-        "gpu": request.gpu,
-        "grace": request.grace,
-        "signal": request.signal,
-        "stall-timeout": request.stall_timeout,
-        "before": request.before,
-        "archive": request.archive,
-        "container": request.container,
-    }
-    lines = [" ".join(f"--{flag} {value}" for flag, value in shape.items())]
-    lines += ["--server"] if request.parallel == "async" else []
-    lines += ["--requeue"] if request.requeue else []
-    lines += [f"--{flag} {quote(value)}" for flag, value in optional.items() if value is not None]
-    lines += [f"--env {quote(f'{name}={value}')}" for name, value in request.env.items()]
-    words = ['"$PYTHON"' if word == job.python else quote(word) for word in job.command]
-    return [*lines, " ".join(["--", *words])]
 
 
 def _conda_base() -> str | None:

@@ -1,5 +1,6 @@
 """Freezing the user's code at submission, so that later edits do not change the job."""
 
+from hpcdl.runs.record import GitState
 import os
 import shutil
 import subprocess
@@ -89,7 +90,7 @@ def plan_stage(paths: list[str], command: list[str]) -> Stage:
     return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, list(files))
 
 
-def git_state(folder: Path) -> dict[str, Any] | None:
+def git_state(folder: Path) -> GitState | None:
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return None
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
@@ -102,7 +103,7 @@ def git_state(folder: Path) -> dict[str, Any] | None:
     commits = [line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid ")]
     if not commits or commits[0] == "(initial)":
         return None
-    return {"commit": commits[0], "dirty": any(not line.startswith(b"#") for line in lines)}
+    return GitState(commits[0], dirty=any(not line.startswith(b"#") for line in lines))
 
 
 def _split_flag(word: str) -> tuple[str, str]:

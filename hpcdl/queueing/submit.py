@@ -15,7 +15,10 @@ from hpcdl.monitor.status import ACTIVE, statuses
 from hpcdl.queueing import checks
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
-from hpcdl.queueing.training import Preflight, from_record
+from hpcdl.queueing import preflight
+from hpcdl.base.quoting import quote
+from hpcdl.queueing.by_hand import unwritten_lines
+from collections.abc import Sequence
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, write_job
@@ -28,25 +31,25 @@ STOPPING_SECONDS = 20.0
 
 def dry_run(request: Request) -> str:
     prepared = prepare(request)
-    folder = _folder(request, prepared.name, reserve=False)
+    folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=False)
     jobs = prepared.placed(folder)
     first = next(iter(jobs.values()))
     scheduler_named(first.site.scheduler).check_path(folder.path)
     announce(first, len(jobs))
-    if problem := checks.local_shortfall(first):
+    if problem := checks.local_shortfall(first) or preflight.trainer_shortfall(first):
         warn(problem)
-    return _script(folder, jobs, prepared.name)
+    preflight.note_skipped_checks(first)
+    if scheduler_named(first.site.scheduler).has_queue:
+        note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
+    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs)))
 
 
-def submit(request: Request, preflight: Preflight | None = None) -> tuple[RunDir, list[RunDir]]:
+def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
     """Returns the run's folder and its runs: the same one, unless it is a sweep."""
     prepared = prepare(request)
     first = prepared.jobs[0]
     check_can_queue(first)
-    checks.check_modules(request.modules)
-    if preflight and first.training:
-        for job in prepared.jobs:
-            preflight(from_record(job.training or {}), job.resources.ranks)
+    preflight.check_trainer(prepared.jobs)
     announce(first, len(prepared.jobs))
     with _claimed_folder(request, prepared) as folder:
         jobs = prepared.placed(folder)
@@ -60,8 +63,9 @@ def submit(request: Request, preflight: Preflight | None = None) -> tuple[RunDir
 
 def check_can_queue(job: Job) -> None:
     require_scheduler(job.site)
-    if problem := checks.local_shortfall(job):
+    if problem := checks.local_shortfall(job) or preflight.trainer_shortfall(job):
         raise InputError(problem)
+    checks.check_modules(job.request.modules)
 
 
 def verify(job: Job, script: str) -> None:
@@ -96,7 +100,7 @@ def queue(
 
 def waited_for(job: Job) -> list[str]:
     """The job ids of the --after runs that have yet to complete."""
-    job_ids = []
+    job_ids, scheduler = [], scheduler_named(job.site.scheduler)
     for status in statuses([RunDir(Path(path)) for path in job.request.after]):
         if status.state == "completed":
             continue
@@ -105,16 +109,13 @@ def waited_for(job: Job) -> list[str]:
                 f"--after {status.run.path}: that run is {status.state}, so this one could never "
                 "start. Resume it first."
             )
-        if job.site.scheduler != "local":
+        if scheduler.has_queue:
             if status.scheduler != job.site.scheduler or not status.job_id:
                 raise InputError(
                     f"--after {status.run.path}: {job.site.scheduler} cannot wait for a run that "
                     "is not its own job. Run `hpcdl wait` on it first."
                 )
-            # Grid Engine holds on whole arrays only.
-            job_ids.append(
-                status.job_id.split(".")[0] if status.scheduler == "sge" else status.job_id
-            )
+            job_ids.append(scheduler.dependency_id(status.job_id))
     return list(dict.fromkeys(job_ids))
 
 
@@ -135,12 +136,13 @@ def require_idle(run: RunDir) -> None:
     leases.require_free(run)
 
 
-def _script(folder: RunDir, jobs: dict[RunDir, Job], name: str) -> str:
+def _script(
+    folder: RunDir, jobs: dict[RunDir, Job], name: str, unwritten: Sequence[str] = ()
+) -> str:
     first = next(iter(jobs.values()))
-    if folder in jobs:
-        return render_script(first, folder, after_job_ids=waited_for(first))
-    array = replace(first, name=name)
-    return render_script(array, folder, after_job_ids=waited_for(first), array=list(jobs))
+    job, array = (first, []) if folder in jobs else (replace(first, name=name), list(jobs))
+    after = waited_for(first)
+    return render_script(job, folder, after_job_ids=after, array=array, unwritten=unwritten)
 
 
 def _billed(job: Job) -> Job:
@@ -154,21 +156,15 @@ def announce(job: Job, runs: int = 1) -> None:
     note(f"Asking {site} for {each}{job.resources.summary()}.")
     for line in job.resources.notes:
         note(f"Note: {line}")
-    batch = f", effective batch {job.training['global_batch']}" if job.training else ""
+    batch = f", effective batch {job.training.global_batch}" if job.training else ""
     note(f"Engine {job.engine}{batch}.")
-
-
-def _folder(request: Request, name: str, *, reserve: bool) -> RunDir:
-    if request.run_dir:
-        return RunDir(Path(request.run_dir).expanduser().resolve())
-    return RunDir(catalog.new_run_path(name, reserve=reserve))
 
 
 @contextmanager
 def _claimed_folder(request: Request, prepared: Prepared) -> Iterator[RunDir]:
     scheduler = scheduler_named(prepared.jobs[0].site.scheduler)
-    scheduler.check_path(_folder(request, prepared.name, reserve=False).path)
-    folder = _folder(request, prepared.name, reserve=True)
+    scheduler.check_path(catalog.run_dir_for(request.run_dir, prepared.name, reserve=False).path)
+    folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=True)
     is_new = not request.run_dir or catalog.make_folder(folder.path)
     if catalog.runs_in(folder.path) and (len(prepared.jobs) > 1 or not folder.exists()):
         raise InputError(f"{folder.path} already holds other runs. Choose another --run-dir.")

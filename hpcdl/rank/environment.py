@@ -14,13 +14,14 @@ GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all in CUDA_VISIBLE_DEVICES; 0
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
 SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
+LAUNCH_ID = "HPCDL_LAUNCH_ID"  # the same for all ranks that a scheduler's launcher started together
 
 ENGINES = ("auto", "horovod", "torch")
 
-# Rank, size, local rank and local size, by launcher. Slurm's batch shell has SLURM_PROCID
-# too, but only a step has SLURM_STEP_NUM_TASKS.
+POSITION = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # torchrun's, and ours
+# The same four, by launcher. hpcdl's commands translate those of a scheduler's own launcher.
 _LAUNCHER_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    POSITION,
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     (
         "OMPI_COMM_WORLD_RANK",
@@ -29,7 +30,6 @@ _LAUNCHER_VARIABLES = (
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
 
 
@@ -43,16 +43,19 @@ class Position:
 
 def launched_position() -> Position | None:
     """This process's place among the ranks, or None if no launcher started it."""
-    for names in _LAUNCHER_VARIABLES:
-        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
-        if rank.isdigit() and size.isdigit():
-            return Position(
-                int(rank),
-                int(size),
-                int(local_rank) if local_rank.isdigit() else 0,
-                int(local_size) if local_size.isdigit() else 1,
-            )
-    return None
+    return next(filter(None, map(position_in, _LAUNCHER_VARIABLES)), None)
+
+
+def position_in(names: tuple[str, str, str, str]) -> Position | None:
+    rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
+    if not (rank.isdigit() and size.isdigit()):
+        return None
+    return Position(
+        int(rank),
+        int(size),
+        int(local_rank) if local_rank.isdigit() else 0,
+        int(local_size) if local_size.isdigit() else 1,
+    )
 
 
 def deadline() -> float | None:

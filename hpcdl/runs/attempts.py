@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_dataclass, write_json
+from hpcdl.runs.files import read_typed, write_json
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "unknown"]
 
@@ -58,7 +58,7 @@ def record_end(run: RunDir, end: AttemptEnd) -> bool:
 
 
 def read_end(run: RunDir, attempt: int) -> AttemptEnd | None:
-    return read_dataclass(run.attempts / f"{attempt}.json", AttemptEnd)
+    return read_typed(run.attempts / f"{attempt}.json", AttemptEnd)
 
 
 def read_ends(run: RunDir) -> list[AttemptEnd]:

@@ -1,5 +1,6 @@
 """Where run directories are made, and how a user's word for one is looked up."""
 
+from hpcdl.runs.summary import read_summary
 import itertools
 import os
 import re
@@ -32,6 +33,13 @@ def new_run_path(name: str, *, reserve: bool) -> Path:
         if make_folder(path) if reserve else not path.exists():
             break
     return path
+
+
+def run_dir_for(chosen: str | None, name: str, *, reserve: bool) -> RunDir:
+    """The one that the user chose with --run-dir, or else a new one."""
+    if chosen:
+        return RunDir(Path(chosen).expanduser().resolve())
+    return RunDir(new_run_path(name, reserve=reserve))
 
 
 def make_folder(path: Path) -> bool:
@@ -110,11 +118,11 @@ def find_run(word: str) -> RunDir:
 
 def _names(run: RunDir) -> set[str]:
     names = {run.path.name}
-    with suppress(HpcdlError, TypeError):  # one damaged run must not hide the others
-        names.add(run.record().get("name", ""))
+    with suppress(HpcdlError):  # one damaged run must not hide the others
+        names.add(read_summary(run).name)
         if submission := read_submission(run):
             for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
-                names |= {job_id, re.split(r"\D", job_id)[0]}  # an array's, or PBS's, bare number
+                names |= {job_id, re.split(r"\D", job_id)[0]}  # and its bare number
     return names
 
 

@@ -89,7 +89,7 @@ class RunDir:
         return self.record_file.is_file()
 
     def record(self) -> dict[str, Any]:
-        """What was asked for. `training`, where present, is the trainer's frozen plan."""
+        """run.json as stored. `read_job` and `read_summary` give it with types."""
         record = read_json(self.record_file)
         if record is None:
             raise InputError(f"{self.path} is not a run directory: it has no run.json.")

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.files import write_text
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
+FORMAT = 1  # of these files. Snapshots have a number of their own.
 
-FORMAT = 1
-
-Stored = TypeVar("Stored", bound="DataclassInstance")
+Stored = TypeVar("Stored")
 
 
 def write_json(path: Path, record: Mapping[str, Any], *, exclusive: bool = False) -> None:
@@ -36,8 +34,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return record
 
 
-def read_dataclass(path: Path, kind: type[Stored]) -> Stored | None:
+def read_typed(path: Path, kind: type[Stored]) -> Stored | None:
     """Keys that `kind` does not have, such as a later release's, are passed over."""
-    if (record := read_json(path)) is None:
-        return None
-    return kind(**{item.name: record[item.name] for item in fields(kind) if item.name in record})
+    record = read_json(path)
+    return None if record is None else typed(record, kind, path)
+
+
+def typed(record: Mapping[str, Any], kind: type[Stored], path: Path) -> Stored:
+    try:
+        return msgspec.convert(record, kind)
+    except msgspec.ValidationError as error:
+        raise HpcdlError(f"{path} is damaged: {error}.") from None

@@ -3,6 +3,8 @@
 Attempt N belongs to whoever creates leases/N.json. The holder touches the file while it lives.
 """
 
+from hpcdl.base.processes import pid_space, process_name
+from hpcdl.base.timers import timers
 import os
 import time
 from contextlib import suppress
@@ -12,11 +14,10 @@ from pathlib import Path
 from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_dataclass, write_json
+from hpcdl.runs.files import read_typed, write_json
 
 RENEW_SECONDS = 1.0
-WATCH_SECONDS = 15.0  # a lease that is not touched for this long has no holder
-STALE_SECONDS = 180.0  # the same judged at a glance, so allowing for caches and skewed clocks
+STALE_SECONDS = 180.0  # untouched for this long, even allowing for caches and skewed clocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +37,14 @@ def attempts_started(run: RunDir) -> int:
 
 
 def newest_lease(run: RunDir) -> Lease | None:
-    return read_dataclass(_file(run, attempts_started(run)), Lease)
+    return read_typed(_file(run, attempts_started(run)), Lease)
 
 
 def looks_alive(run: RunDir, lease: Lease) -> bool:
     if read_end(run, lease.attempt):
         return False
     if _is_on_this_machine(lease):
-        return _process_name(lease.pid) == lease.process
+        return process_name(lease.pid) == lease.process
     return silent_seconds(run, lease) < STALE_SECONDS
 
 
@@ -71,7 +72,7 @@ def take_lease(
         attempt=previous.attempt + 1 if previous else 1,
         host=os.uname().nodename,
         pid=os.getpid(),
-        process=_process_name(os.getpid()),
+        process=process_name(os.getpid()),
         started_at=time.time(),
         deadline=deadline,
         hosts=hosts,
@@ -108,20 +109,12 @@ def vanished(run: RunDir, lease: Lease) -> AttemptEnd:
     )
 
 
-def machine_id() -> str:
-    """The same for all containers of one running kernel."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return os.uname().nodename
-
-
 def _is_held(run: RunDir, lease: Lease) -> bool:
     if not looks_alive(run, lease):
         return False
     if _is_on_this_machine(lease):
         return True
-    touched, give_up = _touched_at(run, lease), time.monotonic() + WATCH_SECONDS
+    touched, give_up = _touched_at(run, lease), time.monotonic() + timers().lease
     while time.monotonic() < give_up and not read_end(run, lease.attempt):
         time.sleep(RENEW_SECONDS / 4)
         if _touched_at(run, lease) != touched:
@@ -139,15 +132,4 @@ def _touched_at(run: RunDir, lease: Lease) -> float:
 
 
 def _is_on_this_machine(lease: Lease) -> bool:
-    own = _process_name(os.getpid())
-    return bool(own) and own.rpartition("/")[0] == lease.process.rpartition("/")[0]
-
-
-def _process_name(pid: int) -> str:
-    """machine/PID namespace/start time; empty for a dead process, or without /proc."""
-    try:
-        state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        namespace = os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
-    return "" if state == "Z" else f"{machine_id()}/{namespace}/{rest[18]}"
+    return lease.process.rpartition("/")[0] == pid_space()

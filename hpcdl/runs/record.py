@@ -1,22 +1,58 @@
-"""run.json: everything about a run that was resolved and frozen when it was submitted."""
+"""run.json: a request, resolved once. It is all that a job is told."""
 
 import sys
 import time
-from typing import Any
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct, field
 
-from hpcdl.base.errors import HpcdlError
-from hpcdl.queueing.resources import Resources
+from hpcdl.base.units import counted, format_clock, format_mib
+from hpcdl.config.plan import TrainingPlan
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import typed
 from hpcdl.runs.request import Request
 from hpcdl.sites.profile import Site
 
 TRAINER = ["-m", "hpcdl.train"]
 
 
+class Resources(Struct, kw_only=True):
+    nodes: int = 1
+    ranks_per_node: int = 1
+    cores: int | None = None  # per node; None is all that it has
+    gpus: int = 0
+    memory_mib: int | None = None
+    seconds: int | None = None
+    queue: str | None = None
+    project: str | None = None
+    qos: str | None = None
+    exclusive: bool = False
+    node_request: str = ""
+    gpu_request: str = ""
+    memory_request: str = ""
+    notes: list[str] = []
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    def summary(self) -> str:
+        cores = f"{counted(self.nodes * self.cores, 'core')}" if self.cores else "all their cores"
+        parts = [counted(self.nodes, "node"), counted(self.ranks, "rank"), cores]
+        parts += [counted(self.nodes * self.gpus, "GPU")] if self.gpus else []
+        parts += [f"{format_mib(self.nodes * self.memory_mib)} memory"] if self.memory_mib else []
+        return ", ".join(parts + ([format_clock(self.seconds)] if self.seconds else []))
+
+
+class GitState(Struct):
+    commit: str
+    dirty: bool
+
+
 class Job(Struct, kw_only=True):
+    """Users' templates see it as `job`, and a new field needs a default."""
+
     name: str
     command: list[str]
     cwd: str
@@ -24,9 +60,9 @@ class Job(Struct, kw_only=True):
     request: Request
     site: Site
     resources: Resources
-    training: dict[str, Any] | None = None
+    training: TrainingPlan | None = None
     sweep: dict[str, str] = {}
-    git: dict[str, Any] | None = None
+    git: GitState | None = None
     python: str = sys.executable
     created_at: float = field(default_factory=time.time)
 
@@ -34,12 +70,16 @@ class Job(Struct, kw_only=True):
     def is_resumable(self) -> bool:
         return self.training is not None or self.request.requeue
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the ranks are hpcdl's own, whose libraries and allocator we may choose."""
+        words = self.command
+        module = words[2] if words[1:2] == ["-m"] and len(words) > 2 else Path(words[0]).name
+        return module.partition(".")[0] == "hpcdl" and not module.endswith((".py", ".sh"))
+
 
 def read_job(run: RunDir) -> Job:
-    try:
-        return msgspec.convert(run.record(), Job)
-    except msgspec.ValidationError as error:
-        raise HpcdlError(f"{run.record_file} is damaged: {error}.") from None
+    return typed(run.record(), Job, run.record_file)
 
 
 def write_job(run: RunDir, job: Job) -> None:

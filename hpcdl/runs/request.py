@@ -4,7 +4,11 @@ import re
 import signal
 from collections.abc import Sequence
 
-from msgspec import Struct
+import os
+from functools import cache
+from typing import Annotated, Any
+import msgspec
+from msgspec import Meta, Struct, inspect
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.units import parse_mib, parse_seconds
@@ -12,12 +16,18 @@ from hpcdl.base.units import parse_mib, parse_seconds
 MAX_NODES = 100_000
 MAX_PER_NODE = 4096
 
+Count = Annotated[int, Meta(ge=1, le=MAX_NODES)]
+PerNode = Annotated[int, Meta(ge=0, le=MAX_PER_NODE)]
+Seconds = Annotated[float, Meta(ge=0, le=10**7)]
+
+# The fields whose flag has another name.
+_FLAG_NAMES = {"overrides": "set", "modules": "module", "directives": "directive"}
 # These go into directives, where no scheduler's quoting can be trusted.
 _WORD = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+@,/*:-]{0,255}")
 
 
 class Request(Struct, kw_only=True, omit_defaults=True):
-    """Each field is the flag of the same name in docs/commands.md."""
+    """Each field is a flag of `submit`. It is stored in run.json, so no default may change."""
 
     command: list[str] = []
     solver: str | None = None
@@ -27,16 +37,18 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     global_batch: int | None = None
     parallel: str = "data"
     keep: int | None = None
+    stage_data: bool = False
     engine: str = "auto"
 
-    nodes: int = 1
-    gpus: int | None = None
+    nodes: Count = 1
+    gpus: PerNode | None = None
     gpu: str | None = None
     gpu_type: str | None = None
     cpu: bool = False
-    cores: int | None = None
+    cores: PerNode | None = None
     mem: str | None = None
-    ranks_per_node: int | None = None
+    ranks_per_node: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
+    ranks: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None  # on all nodes together
     time: str | None = None
     hostfile: str | None = None
 
@@ -64,24 +76,21 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     stage: list[str] = []
 
     sweep: list[str] = []
-    throttle: int | None = None
+    throttle: Count | None = None
     after: list[str] = []
     requeue: bool = False
     signal: str | None = None
-    grace: float | None = None
-    max_attempts: int = 50
-    retries: int = 0
-    stall_timeout: float | None = None
+    grace: Seconds | None = None
+    max_attempts: Count = 50
+    retries: PerNode = 0
+    stall_timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
-        for name in ("nodes", "max_attempts", "throttle"):
-            _check_range(name, getattr(self, name), 1, MAX_NODES)
-        for name, least in (("gpus", 0), ("cores", 0), ("ranks_per_node", 1), ("retries", 0)):
-            _check_range(name, getattr(self, name), least, MAX_PER_NODE)
-        for name in ("grace", "stall_timeout"):
-            _check_range(name, getattr(self, name), 0, 10**7)
+        for name, (kind, default) in _fields().items():
+            if (value := getattr(self, name)) != default:
+                setattr(self, name, _converted(name, value, kind))
         for name in ("queue", "project", "qos", "gpu_type", "mail"):
-            check_word(_flag(name), getattr(self, name))
+            check_word(flag_of(name), getattr(self, name))
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise InputError(f"--env: {name!r} is not a variable's name. Write NAME=VALUE.")
@@ -106,6 +115,11 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     def has_own_environment(self) -> bool:
         """If so, what this shell can find says nothing of what the job will."""
         return bool(self.modules or self.conda or self.venv or self.container or self.archive)
+
+    @property
+    def servers(self) -> int:
+        """The ranks that are started beside those asked for: a parameter server, or none."""
+        return int(self.parallel == "async")
 
     def stop_signal(self) -> int | None:
         if self.signal is None:
@@ -140,10 +154,50 @@ def check_word(what: str, text: str | None) -> None:
         raise InputError(f"{what} cannot be {text!r}: use letters, digits and _.+@,/*:- only.")
 
 
-def _check_range(name: str, value: float | None, least: int, most: int) -> None:
-    if value is not None and not least <= value <= most:
-        raise InputError(f"{_flag(name)} cannot be {value}. Give a number from {least} to {most}.")
+def flag_of(name: str) -> str:
+    return "--" + _FLAG_NAMES.get(name, name).replace("_", "-")
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def value_type(name: str) -> inspect.Type:
+    """What a field holds when it is set."""
+    kind = inspect.type_info(_fields()[name][0])
+    return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
+
+
+def default_of(name: str) -> object:
+    return _fields()[name][1]
+
+
+@cache
+def _fields() -> dict[str, tuple[Any, object]]:
+    return {
+        one.name: (one.type, one.default_factory() if callable(one.default_factory) else one.default)
+        for one in msgspec.structs.fields(Request)
+    }
+
+
+def _converted(name: str, value: object, kind: Any) -> object:
+    """Paths become text, and tuples lists."""
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=os.fspath, builtin_types=[bytes])
+        return msgspec.convert(plain, kind)
+    except (TypeError, msgspec.ValidationError):
+        raise InputError(_complaint(name, value)) from None
+
+
+def _complaint(name: str, value: object) -> str:
+    match value_type(name):
+        case inspect.IntType(ge=least, le=most) | inspect.FloatType(ge=least, le=most):
+            span = "" if most is None else f" from {least} to {most}"
+            return f"{flag_of(name)} cannot be {value!r}. Give a number{span}."
+        case inspect.ListType() if isinstance(value, str):
+            return f"{name} is a list, not a string. Write {name}=[...], with each word an item."
+        case inspect.ListType():
+            wanted = "a list of strings"
+        case inspect.DictType():
+            wanted = "a dict of strings"
+        case inspect.BoolType():
+            wanted = "True or False"
+        case _:
+            wanted = "a string"
+    return f"{name} cannot be this {type(value).__name__}. Give {wanted}."

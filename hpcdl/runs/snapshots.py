@@ -16,7 +16,8 @@ from hpcdl.base.errors import HpcdlError
 from hpcdl.base.files import replacing
 from hpcdl.base.log import warn
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import FORMAT
+
+FORMAT = 1
 
 _NAME = re.compile(r"iter_(\d+)\.safetensors")
 _FACTS_KEY = "hpcdl_snapshot"

@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict, dataclass, field
 
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_dataclass, write_json
+from hpcdl.runs.files import read_typed, write_json
 from hpcdl.runs.leases import attempts_started
 
 
@@ -19,7 +19,7 @@ class Submission:
 
 
 def read_submission(run: RunDir) -> Submission | None:
-    return read_dataclass(run.submission_file, Submission)
+    return read_typed(run.submission_file, Submission)
 
 
 def write_submission(run: RunDir, submission: Submission) -> None:

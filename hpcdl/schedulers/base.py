@@ -1,25 +1,24 @@
 """What hpcdl needs from a scheduler, and how its commands are run."""
 
+import re
+from hpcdl.base.timers import timers
+from hpcdl.rank.environment import Position
 import os
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.runs.attempts import State
+from hpcdl.runs.attempts import Cause, State
 from hpcdl.sites.profile import Site
 
-COMMAND_TIMEOUT_SECONDS = 120
-
 # A job that inherited these from the shell that submitted it would take them for its own.
-_NOT_INHERITED = (
-    *("CUDA_VISIBLE_DEVICES", "HPCDL_DEADLINE", "HPCDL_GRACE", "PE_HOSTFILE"),
-    *("SBATCH_ARRAY", "SLURM_ARRAY", "SLURM_CPU", "SLURM_JOB", "SLURM_MEM", "SLURM_STEP"),
-)
+_NOT_INHERITED = ("CUDA_VISIBLE_DEVICES", "HPCDL_DEADLINE", "HPCDL_GRACE")
+_KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
 
 
 class SchedulerError(HpcdlError):
@@ -37,6 +36,7 @@ class QueueEntry:
     state: State
     native_state: str
     reason: str = ""
+    is_stuck: bool = False  # it failed to start, and stays in the queue until someone acts
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,40 @@ class RemoteStart:
     through_shell: bool = False  # the far side splits the arguments again
 
 
+@dataclass(frozen=True)
+class Stuck:
+    """What `why` says of a stuck job."""
+
+    cause: str
+    advice: str
+
+
 class Scheduler(ABC):
+    """Other packages ask it what it can do, and never which one it is."""
+
     name: ClassVar[str]
+    title: ClassVar[str]  # as people write it
     submit_program: ClassVar[str]
     directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
     mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
+    open_mpi_component: ClassVar[str | None] = None  # that reads this scheduler's allocation
+
+    has_queue: ClassVar[bool] = True
+    has_qos: ClassVar[bool] = False
+    can_exclude_hosts: ClassVar[bool] = True
+    can_start_on_some_hosts: ClassVar[bool] = True  # of a job's, with `remote_starts`
+    grants_slots: ClassVar[bool] = False  # and not nodes, so they may fall on any number of hosts
+    books_job_resources_on_first_node: ClassVar[bool] = False
+    deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
+    harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
+
+    # The beginnings of variables' names.
+    job_variables: ClassVar[tuple[str, ...]] = ()  # which a new job must not inherit
+    node_variables: ClassVar[tuple[str, ...]] = ()  # which hold for one node or task only
+
+    # For each cause, what the scheduler's logs and history say when it ends a job for that.
+    end_marks: ClassVar[Mapping[Cause, str]] = {}
 
     def location(self) -> Path | None:
         """The folder on PATH that holds this scheduler's commands."""
@@ -79,6 +107,18 @@ class Scheduler(ABC):
     def task_id(self, job_id: str, index: int) -> str:
         """The id of one element of an array, counting from 1."""
 
+    def array_id(self, task_id: str) -> str:
+        """The number of the array that an element belongs to."""
+        return re.split(r"\D", task_id)[0]
+
+    def sibling_id(self, task_id: str, index: int) -> str:
+        """Another element of the same array."""
+        return self.task_id(self.array_id(task_id), index)
+
+    def dependency_id(self, job_id: str) -> str:
+        """What a job that is to wait for this one names."""
+        return job_id
+
     @abstractmethod
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         """Those of the jobs that the scheduler still lists, from one command."""
@@ -87,6 +127,13 @@ class Scheduler(ABC):
         """Why one job waits or how it ended, from slower commands; empty if they do not know."""
         return ""
 
+    def stuck(self, job_id: str) -> Stuck:
+        return Stuck("launch", "Fix that, then cancel and resume the run.")
+
+    def cause_in(self, evidence: str) -> Cause | None:
+        marks = [*_KERNEL_MARKS.items(), *self.end_marks.items()]
+        return next((cause for cause, mark in marks if re.search(mark, evidence)), None)
+
     @abstractmethod
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         """`force` is for a job that has a dead node."""
@@ -94,6 +141,26 @@ class Scheduler(ABC):
     @abstractmethod
     def allocation(self) -> list[Host] | None:
         """The hosts of the job that this process runs in, if it is one of this scheduler's."""
+
+    def own_job_id(self) -> str | None:
+        """That of the job that this process runs in, as `submit` or `task_id` would give it."""
+        return None
+
+    def task_position(self) -> Position | None:
+        """This process's place, if the scheduler's own launcher started it as one of its tasks."""
+        return None
+
+    def launch_id(self) -> str | None:
+        """The same for all tasks that one launcher started in this job, and for no others."""
+        return None
+
+    def granted_gpus(self) -> str | None:
+        """This job's GPUs on this node, where they are named in a way that CUDA does not read."""
+        return None
+
+    def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
+        """For an mpirun that starts its daemons through this scheduler."""
+        return {}
 
     @abstractmethod
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
@@ -114,9 +181,13 @@ class Scheduler(ABC):
         extra = [item.format(project=site.project) for item in site.submit_arguments]
         command = [self.submit_program, *options, *extra]
         if isinstance(script, Path) and not site.submit_on_stdin:
-            return call([*command, str(script)], environment=job_environment())
+            return call([*command, str(script)], environment=self._job_environment())
         text = script.read_text(encoding="utf-8") if isinstance(script, Path) else script
-        return call(command, stdin=text, environment=job_environment())
+        return call(command, stdin=text, environment=self._job_environment())
+
+    def _job_environment(self) -> dict[str, str]:
+        dropped = (*_NOT_INHERITED, *self.job_variables)
+        return {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
         said = " ".join(f"{reply.stdout} {reply.stderr}".split()) or f"exit {reply.returncode}"
@@ -124,10 +195,6 @@ class Scheduler(ABC):
             f"{self.submit_program} refused the job: {said}\n"
             "Nothing is queued. Compare the request (--dry-run) with `hpcdl site show`."
         )
-
-
-def job_environment() -> dict[str, str]:
-    return {name: text for name, text in os.environ.items() if not name.startswith(_NOT_INHERITED)}
 
 
 def call(
@@ -141,13 +208,13 @@ def call(
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=COMMAND_TIMEOUT_SECONDS,
+            timeout=timers().scheduler_command,
         )
     except OSError as error:
         raise SchedulerError(f"cannot run {command[0]}: {error.strerror}.") from None
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as error:
         raise SchedulerError(
-            f"{command[0]} gave no answer in {COMMAND_TIMEOUT_SECONDS} s. Is the scheduler down?"
+            f"{command[0]} gave no answer in {error.timeout:g} s. Is the scheduler down?"
         ) from None
 
 

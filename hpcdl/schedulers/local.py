@@ -11,7 +11,9 @@ from hpcdl.sites.profile import Site
 
 class Local(Scheduler):
     name = "local"
+    title = "This machine"
     submit_program = "bash"
+    has_queue = False
 
     def check_path(self, path: Path) -> None:
         """There are no directives, so any path will do."""

@@ -1,5 +1,8 @@
 """IBM Spectrum LSF 10.1, from its documentation."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+from hpcdl.runs.attempts import Cause
 import json
 import os
 import re
@@ -36,10 +39,17 @@ _STATES: dict[str, State] = {
 
 class Lsf(Scheduler):
     name = "lsf"
+    title = "LSF"
     submit_program = "bsub"
     directive_prefix = "#BSUB"
     forbidden_in_paths = "\"'\\%$`"
     mpirun_remote_shell = "blaunch"
+    open_mpi_component = "lsf"
+    node_variables = ("JSM_",)
+    end_marks: ClassVar[Mapping[Cause, str]] = {
+        "out_of_memory": "TERM_MEMLIMIT",
+        "walltime": "TERM_RUNLIMIT|run time limit",
+    }
 
     def submit(self, script: Path, site: Site) -> str:
         reply = self._send([], site, script)
@@ -89,6 +99,10 @@ class Lsf(Scheduler):
         if hostfile := os.environ.get("LSB_DJOB_HOSTFILE"):
             return [Host(host.name, host.slots or 1) for host in read_hostfile(Path(hostfile))]
         return merge_hosts(Host(name, 1) for name in os.getenv("LSB_HOSTS", "").split()) or None
+
+    def own_job_id(self) -> str | None:
+        job_id, index = os.environ.get("LSB_JOBID"), int(os.environ.get("LSB_JOBINDEX") or 0)
+        return self.task_id(job_id, index) if job_id and index else job_id
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         return [RemoteStart(["blaunch", hosts[index].name], str(index)) for index in remote]

@@ -1,5 +1,8 @@
 """PBS Pro and OpenPBS, from their documentation. Torque is a different dialect."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+from hpcdl.runs.attempts import Cause
 import json
 import os
 import re
@@ -27,10 +30,16 @@ _FORGOTTEN = ["Unknown Job Id", "Job has finished"]
 
 class Pbs(Scheduler):
     name = "pbs"
+    title = "PBS"
     submit_program = "qsub"
     directive_prefix = "#PBS"
     forbidden_in_paths = " ,:#$\"'\\"
     mpirun_remote_shell = "pbs_tmrsh"
+    open_mpi_component = "tm"
+    can_exclude_hosts = False
+    deletes_with_sigterm = True
+    node_variables = ("PBS_NODENUM",)
+    end_marks: ClassVar[Mapping[Cause, str]] = {"walltime": "walltime"}
 
     def location(self) -> Path | None:
         folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
@@ -45,6 +54,9 @@ class Pbs(Scheduler):
 
     def task_id(self, job_id: str, index: int) -> str:
         return job_id.replace("[]", f"[{index}]")
+
+    def sibling_id(self, task_id: str, index: int) -> str:
+        return re.sub(r"\[\d+\]", f"[{index}]", task_id)
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         # Not -x: it is an error where job history is off, which is the default.
@@ -69,6 +81,9 @@ class Pbs(Scheduler):
             return None
         cores = int(os.environ.get("NCPUS", 0)) or None  # the file counts MPI ranks, not cores
         return [Host(host.name, cores) for host in read_hostfile(Path(nodefile))]
+
+    def own_job_id(self) -> str | None:
+        return os.environ.get("PBS_JOBID")
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these

@@ -11,9 +11,10 @@ from hpcdl.schedulers.pbs import Pbs
 from hpcdl.schedulers.sge import Sge
 from hpcdl.schedulers.slurm import Slurm
 
+LOCAL = Local()
 # Slurm first: its sites often install look-alikes of the others' commands.
 SCHEDULERS: dict[str, Scheduler] = {
-    scheduler.name: scheduler for scheduler in (Slurm(), Lsf(), Sge(), Pbs(), Local())
+    scheduler.name: scheduler for scheduler in (Slurm(), Lsf(), Sge(), Pbs(), LOCAL)
 }
 
 
@@ -29,9 +30,9 @@ def detect_scheduler() -> Scheduler:
     found = {
         scheduler: path.index(folder)
         for scheduler in SCHEDULERS.values()
-        if scheduler.name != "local" and (folder := scheduler.location())
+        if scheduler.has_queue and (folder := scheduler.location())
     }
-    return min(found, key=found.__getitem__, default=SCHEDULERS["local"])
+    return min(found, key=found.__getitem__, default=LOCAL)
 
 
 def current_allocation(name: str | None = None) -> tuple[Scheduler, list[Host]]:

@@ -1,5 +1,7 @@
 """Grid Engine: SGE, Son of Grid Engine, Univa."""
 
+import signal
+from hpcdl.schedulers.base import Stuck
 import os
 import re
 from collections.abc import Sequence
@@ -24,9 +26,16 @@ from hpcdl.sites.profile import Site
 
 class Sge(Scheduler):
     name = "sge"
+    title = "Grid Engine"
     submit_program = "qsub"
     directive_prefix = "#$"
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
+    open_mpi_component = "gridengine"
+    grants_slots = True
+    books_job_resources_on_first_node = True
+    harmless_signals = (signal.SIGUSR1,)  # the notice of a suspension
+    job_variables = ("PE_HOSTFILE",)
+    node_variables = ("SGE_HGR_", "SGE_JOB_SPOOL_DIR")
 
     def location(self) -> Path | None:
         folder = super().location()  # PBS has a qsub too, but no qconf
@@ -49,6 +58,9 @@ class Sge(Scheduler):
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}.{index}"
 
+    def dependency_id(self, job_id: str) -> str:
+        return self.array_id(job_id)  # it holds on whole arrays only
+
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         from xml.etree import ElementTree
 
@@ -63,7 +75,7 @@ class Sge(Scheduler):
             # The element, not the attribute: that says "pending" for Eqw.
             native, task = job.findtext("state", ""), job.findtext("tasks")
             job_id = job.findtext("JB_job_number", "") + (f".{task}" if task else "")
-            entries[job_id] = QueueEntry(_state(native), native)
+            entries[job_id] = QueueEntry(_state(native), native, is_stuck=native.startswith("E"))
         return entries
 
     def explain(self, job_id: str) -> str:
@@ -77,6 +89,9 @@ class Sge(Scheduler):
         failures = re.findall(r"(?m)^failed\s+[1-9]\d*\s*: (.*)", records)
         return str(failures[-1]).strip() if failures else ""
 
+    def stuck(self, job_id: str) -> Stuck:
+        return Stuck("eqw", f"Fix that, then `qmod -cj {job_id}`; or cancel and resume the run.")
+
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         # Sites may keep -f for managers.
         if not force or call(["qdel", "-f", *job_ids]).returncode:
@@ -88,6 +103,13 @@ class Sge(Scheduler):
         if "JOB_ID" in os.environ and "SGE_O_HOST" in os.environ:
             return [Host(os.uname().nodename, int(os.environ.get("NSLOTS", 1)))]
         return None
+
+    def own_job_id(self) -> str | None:
+        job_id, task = os.environ.get("JOB_ID"), os.environ.get("SGE_TASK_ID", "")
+        return self.task_id(job_id, int(task)) if job_id and task.isdigit() else job_id
+
+    def granted_gpus(self) -> str | None:
+        return os.environ.get("SGE_HGR_gpu")  # noqa: SIM112
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         return [

@@ -1,5 +1,6 @@
 """Settling which site, and so which scheduler, a command works with."""
 
+from hpcdl.schedulers.registry import current_allocation
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ def site_file(site: str | None, scheduler: str | None, *, quiet: bool = False) -
             path = None
         return path or generic_site(scheduler)
     if path is None:
-        detected = detect_scheduler().name
-        if detected == "local" and not quiet:
+        detected = detect_scheduler()
+        if not detected.has_queue and not quiet:
             note("There is no scheduler on this machine, so the job runs here.")
-        path = generic_site(detected)
+        path = generic_site(detected.name)
     return path
 
 
@@ -63,3 +64,9 @@ def _without_unknowns(values: dict[str, Any]) -> dict[str, Any]:
         for key, value in values.items()
         if value is not None
     }
+
+
+def site_here(site: str | None, scheduler: str | None) -> Site:
+    """The configured site if we are inside one of its jobs, else the scheduler's generic one."""
+    ours, _ = current_allocation(scheduler)
+    return load_site(site_file(site, None if site else ours.name))

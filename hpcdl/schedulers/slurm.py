@@ -1,5 +1,10 @@
 """Slurm."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+from hpcdl.runs.attempts import Cause
+from hpcdl.base.hostlist import expand_node_list
+from hpcdl.rank.environment import Position, position_in
 import getpass
 import os
 import re
@@ -34,9 +39,22 @@ _STATES = {word: state for state, words in _NATIVE_STATES.items() for word in wo
 
 class Slurm(Scheduler):
     name = "slurm"
+    title = "Slurm"
     submit_program = "sbatch"
     directive_prefix = "#SBATCH"
     forbidden_in_paths = '"\\%'
+    open_mpi_component = "slurm"
+    has_qos = True
+    can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's
+    job_variables = (
+        *("SBATCH_ARRAY", "SLURM_ARRAY", "SLURM_CPU", "SLURM_JOB", "SLURM_MEM", "SLURM_STEP"),
+    )
+    node_variables = ("SLURM_", "SLURMD_")
+    end_marks: ClassVar[Mapping[Cause, str]] = {
+        "out_of_memory": "OUT_OF_MEMORY",
+        "walltime": "TIMEOUT|TIME LIMIT",
+        "node_failure": "NODE_FAIL",
+    }
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
         if "Could not establish a configuration source" in reply.stderr:
@@ -91,6 +109,23 @@ class Slurm(Scheduler):
             cpus = [None] * len(names)
         return [Host(name, slots) for name, slots in zip(names, cpus, strict=True)]
 
+    def own_job_id(self) -> str | None:
+        if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+            return self.task_id(array, int(os.environ["SLURM_ARRAY_TASK_ID"]))
+        return os.environ.get("SLURM_JOB_ID")
+
+    def task_position(self) -> Position | None:
+        # The batch shell has SLURM_PROCID too, but only a step has SLURM_STEP_NUM_TASKS.
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE")
+        return position_in(names)
+
+    def launch_id(self) -> str | None:
+        names = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+        return "-".join(os.environ[name] for name in names if name in os.environ) or None
+
+    def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
+        return {"SRUN_CPUS_PER_TASK": str(min(host.slots or 1 for host in hosts))}
+
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         """One step over every host, this one too, so that Slurm accounts for all the ranks."""
         command = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
@@ -133,21 +168,3 @@ class Slurm(Scheduler):
         return found
 
 
-def expand_node_list(text: str) -> list[str]:
-    """`n1g[0010-0011],x,r[1-2]n[1,3]` -> every name, with its zero padding."""
-    names = []
-    for group in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        expanded = [""]
-        for literal, ranges in re.findall(r"([^\[]+)|\[([^\]]*)\]", group):
-            endings = [literal] if literal else _numbers(ranges)
-            expanded = [start + ending for start in expanded for ending in endings]
-        names += expanded
-    return names
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers = []
-    for item in ranges.split(","):
-        first, _, last = item.partition("-")
-        numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1)]
-    return numbers

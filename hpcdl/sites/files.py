@@ -53,6 +53,11 @@ def configured_site(flag: str | None = None) -> Path | None:
     return next((path for path in files if path.is_file()), None)
 
 
+def scheduler_names() -> list[str]:
+    """Each scheduler has a template of its name."""
+    return sorted(path.stem for path in bundled("templates").glob("*.j2") if "." not in path.stem)
+
+
 def generic_site(scheduler: str) -> Path:
     return bundled("templates") / "sites" / f"{scheduler}.yaml"
 
@@ -60,7 +65,11 @@ def generic_site(scheduler: str) -> Path:
 def load_site(path: Path, discovered: dict[str, Any] | None = None) -> Site:
     """The generic profile, then what the live scheduler said, then the file's own keys."""
     own = read_yaml(path, "site profile")
-    generic = generic_site(own.to(Site).scheduler)
+    scheduler = own.to(Site).scheduler
+    if scheduler not in (known := scheduler_names()):
+        hint = suggest(scheduler, known)
+        raise InputError(f"{own.place('scheduler')}: scheduler cannot be '{scheduler}'. {hint}")
+    generic = generic_site(scheduler)
     layers = [own.values, discovered or {}]
     if path != generic:
         beneath = read_yaml(generic, "site profile").values

@@ -87,7 +87,7 @@ class QueueLimits(Struct, kw_only=True):
 
 
 class Site(Struct, kw_only=True):
-    scheduler: Literal["sge", "slurm", "lsf", "pbs", "local"]
+    scheduler: str
     name: str = ""
     description: str = ""
     ask_scheduler: bool = False

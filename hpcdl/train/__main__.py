@@ -1,5 +1,6 @@
 """`python -m hpcdl.train`: what the launcher starts for each rank."""
 
+from hpcdl.runs.summary import read_summary
 import os
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ def main() -> int:
         raise InputError(f"{rank.RUN_DIR} is not set. Start a training with `hpcdl train`.")
     run = RunDir(Path(os.environ[rank.RUN_DIR]))
     # Horovod has no messages between two ranks, which a parameter server needs.
-    asynchronous = (run.record().get("training") or {}).get("parallel") == "async"
+    training = read_summary(run).training
+    asynchronous = training is not None and training.parallel == "async"
     return train_as_rank(lambda: run, engine="torch" if asynchronous else "auto")
 
 

@@ -1,7 +1,7 @@
 """The wrapper around the ranks: `python -m hpcdl.launch.node.agent TICKET IDENTITY`.
 
-The scheduler's launcher starts one a node; mpirun starts one a rank. It pins and starts its
-ranks, and relays their output and exits to the supervisor. When that goes, so do they.
+The scheduler's launcher starts one per node; mpirun starts one per rank. It pins and starts
+its ranks, and relays their output and exits to the supervisor. When that goes, so do they.
 """
 
 import json
@@ -10,25 +10,26 @@ import select
 import signal
 import socket
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
+import msgspec
+
 from hpcdl.base.errors import HpcdlError, reported_errors
-from hpcdl.launch.channel import Channel, Message
+from hpcdl.base.processes import machine_id, oom_kills, signal_sessions
+from hpcdl.launch import messages
+from hpcdl.launch.channel import Channel
+from hpcdl.launch.messages import Order, Ticket
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import allowed_cpus
-from hpcdl.launch.node.guard import Guard, signal_sessions
+from hpcdl.launch.node.guard import Guard
 from hpcdl.launch.node.preparation import prepare_node, unpack_archive
-from hpcdl.launch.node.process import RankProcess, oom_kills
-from hpcdl.launch.signals import SignalInbox
+from hpcdl.launch.node.process import RankProcess
+from hpcdl.launch.signals import SignalInbox, caught_signals
 from hpcdl.rank.environment import SCRATCH
-from hpcdl.runs.leases import machine_id
-
-BEFORE = -1  # stands for the --before script where a rank is expected
 
 
 class Agent:
-    def __init__(self, channel: Channel, guard: Guard) -> None:
+    def __init__(self, channel: Channel[Order], guard: Guard) -> None:
         self.channel = channel
         self.guard = guard
         self.claims = Claims()
@@ -45,55 +46,52 @@ class Agent:
             ready = {descriptor for descriptor, _ in poller.poll()}
             for number in signals.take():
                 if number != signal.SIGCHLD:
-                    self.channel.send("signalled", number=number)
+                    self.channel.send(messages.Signalled(number))
             for pipe in ready & pipes.keys():
                 self._relay(pipes[pipe], pipe)
             self._report_exits()
             if self.channel.fileno() in ready:
-                if (messages := self.channel.receive()) is None:
+                if (orders := self.channel.receive()) is None:
                     return
-                for message in messages:
+                for order in orders:
                     try:
-                        getattr(self, f"_on_{message['kind']}")(message)
+                        self._obey(order)
                     except (HpcdlError, OSError) as error:
-                        self.channel.send("failed", detail=str(error))
+                        self.channel.send(messages.OrderFailed(str(error)))
 
     def kill_ranks(self) -> None:
-        if self.running:
-            signal_sessions([child.pid for child in self.running.values()], signal.SIGKILL)
+        signal_sessions([child.pid for child in self.running.values()], signal.SIGKILL)
 
-    def _on_environment(self, message: Message) -> None:
-        os.environ.update(message["variables"])
-        for name in message["unset"]:
-            os.environ.pop(name, None)
+    def _obey(self, order: Order) -> None:
+        match order:
+            case messages.SetEnvironment():
+                os.environ.update(order.variables)
+                for name in order.unset:
+                    os.environ.pop(name, None)
+            case messages.PrepareNode():
+                self.channel.send(self._prepare(order))
+            case messages.StartRank():
+                environment, cwd = {**os.environ, **order.environment}, os.path.abspath(order.cwd)
+                child = RankProcess(order.command, environment, cwd, order.cpus, self.guard)
+                self.running[order.rank] = child
+            case messages.SignalRanks():
+                for child in self.running.values():
+                    child.signal(order.number)
+            case messages.DumpStacks():
+                for rank, child in self.running.items():
+                    self.channel.send(messages.DumpingStack(rank, child.dump_stacks()))
+            case messages.Dismiss():
+                self.dismissed = True
 
-    def _on_prepare(self, order: Message) -> None:
+    def _prepare(self, order: messages.PrepareNode) -> messages.NodePrepared:
         node = prepare_node(order, self.channel.socket.getsockname()[0], self.claims)
-        if order["archive"]:
+        if order.archive:
             import tempfile
 
             folder = Path(tempfile.mkdtemp(prefix="hpcdl-", dir=node.environment[SCRATCH]))
             self.guard.remove_at_exit(folder)
-            node.environment |= unpack_archive(Path(order["archive"]), folder)
-        self.channel.send("ready", **asdict(node))
-
-    def _on_start(self, message: Message) -> None:
-        environment = {**os.environ, **message["environment"]}
-        cwd = os.path.abspath(message["cwd"])
-        self.running[message["rank"]] = RankProcess(
-            message["command"], environment, cwd, message["cpus"], self.guard
-        )
-
-    def _on_signal(self, message: Message) -> None:
-        for child in self.running.values():
-            child.signal(message["number"])
-
-    def _on_dump(self, message: Message) -> None:
-        for rank, child in self.running.items():
-            self.channel.send("dumping", rank=rank, state=child.dump_stacks())
-
-    def _on_dismiss(self, message: Message) -> None:
-        self.dismissed = True
+            node.environment |= unpack_archive(Path(order.archive), folder)
+        return node
 
     def _relay(self, rank: int, pipe: int) -> bool:
         streams = self.running[rank].streams
@@ -102,7 +100,7 @@ class Agent:
         except BlockingIOError:
             return False
         if data:
-            self.channel.send("output", rank=rank, stream=streams[pipe], data=data.decode("latin1"))
+            self.channel.send(messages.RankOutput(rank, streams[pipe], data))
         else:
             del streams[pipe]
             os.close(pipe)
@@ -117,31 +115,30 @@ class Agent:
                             break
                 del self.running[rank]
                 out_of_memory = code in (-9, 137) and oom_kills() > self.oom_kills_before
-                self.channel.send("exit", rank=rank, code=code, out_of_memory=out_of_memory)
+                self.channel.send(messages.RankExited(rank, code, out_of_memory))
 
 
-def connect(addresses: list[str], port: int) -> Channel:
+def connect(ticket: Ticket) -> Channel[Order]:
     problems = []
-    for address in addresses:
+    for address in ticket.addresses:
         try:
-            return Channel(socket.create_connection((address, port), timeout=10))
+            connection = socket.create_connection((address, ticket.port), timeout=10)
+            return Channel(connection, Order, ticket.dead_node_seconds)
         except OSError as error:
-            problems.append(f"{address}:{port} ({error.strerror or error})")
+            problems.append(f"{address}:{ticket.port} ({error.strerror or error})")
     raise HpcdlError(f"{os.uname().nodename} cannot reach the first node at {', '.join(problems)}.")
 
 
-def main(ticket_file: str, identity: str) -> None:
-    guard = Guard()
-    signals = SignalInbox(signal.SIGCHLD)
-    ticket = json.loads(Path(ticket_file).read_text())
+def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) -> None:
+    ticket = msgspec.convert(json.loads(Path(ticket_file).read_text()), Ticket)
     index = int(os.environ.get(identity, identity))
-    agent = Agent(connect(ticket["addresses"], ticket["port"]), guard)
+    agent = Agent(connect(ticket), guard)
     hardware = f"{machine_id()} {sorted(allowed_cpus())}"
     host = os.uname().nodename
-    agent.channel.send("hello", token=ticket["token"], index=index, hardware=hardware, host=host)
-    if ticket["recovery"] and index == ticket["deputy"]:
+    agent.channel.send(messages.Hello(token=ticket.token, index=index, hardware=hardware, host=host))
+    if ticket.recovery and index == ticket.witness:
         # Left to the guard: if the first node goes down, the launcher may kill us at once.
-        guard.run_at_exit([*ticket["recovery"], agent.channel.peer_address, str(ticket["port"])])
+        guard.run_at_exit([*ticket.recovery, agent.channel.peer_address, str(ticket.port)])
     try:
         agent.serve(signals)
     finally:
@@ -151,6 +148,7 @@ def main(ticket_file: str, identity: str) -> None:
 
 
 if __name__ == "__main__":
-    with reported_errors():
-        main(*sys.argv[1:])
-    os._exit(0)  # nothing is buffered, and the run would wait for Python to take itself apart
+    own_guard = Guard()  # first: it is a fork, and must not have our handlers
+    with reported_errors(), caught_signals(signal.SIGCHLD) as inbox:
+        main(sys.argv[1], sys.argv[2], own_guard, inbox)
+        os._exit(0)  # nothing is buffered, and the run would wait for Python to take itself apart

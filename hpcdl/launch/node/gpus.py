@@ -1,5 +1,6 @@
 """Which of this node's GPUs the job uses, and in what order."""
 
+from hpcdl.schedulers.registry import SCHEDULERS
 import os
 import subprocess
 from collections.abc import Sequence
@@ -48,7 +49,9 @@ def installed_cards() -> list[Card]:
 
 def granted_gpus(find_granted: Sequence[str] = ()) -> list[str] | None:
     """The entries are opaque: indices, UUIDs or MIG ids. None if nobody says."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SGE_HGR_gpu"))  # noqa: SIM112
+    said = [os.environ.get("CUDA_VISIBLE_DEVICES")]
+    said += [scheduler.granted_gpus() for scheduler in SCHEDULERS.values()]
+    listed = next((text for text in said if text is not None), None)
     if find_granted:
         reply = subprocess.run(find_granted, capture_output=True, text=True, timeout=60)
         if reply.returncode:

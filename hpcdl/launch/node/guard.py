@@ -4,6 +4,7 @@ Ranks have sessions of their own, out of reach of signals sent to the job's proc
 guard kills them when the agent goes, and suspends them while the agent is suspended.
 """
 
+from hpcdl.base.processes import is_stopped, signal_sessions
 import json
 import os
 import select
@@ -39,37 +40,6 @@ class Guard:
         os.write(self._writer, b"c" + json.dumps(command).encode() + b"\0")
 
 
-def process_state(pid: int) -> str:
-    """R, S, D, T (stopped) and so on; empty if unknown."""
-    fields = _stat(pid)
-    return fields[0] if fields else ""
-
-
-def family(leaders: list[int]) -> list[int]:
-    """The processes in these sessions, and their descendants that have left them."""
-    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
-    stats = {pid: fields for pid in pids if (fields := _stat(pid))}
-    members = [pid for pid, fields in stats.items() if int(fields[3]) in leaders]
-    for member in members:  # grows as it goes
-        members += [
-            p for p, fields in stats.items() if int(fields[1]) == member and p not in members
-        ]
-    return members
-
-
-def signal_sessions(leaders: list[int], number: int) -> None:
-    for target in [*family(leaders), *(-leader for leader in leaders)]:
-        with suppress(OSError):
-            os.kill(target, number)
-
-
-def _stat(pid: int) -> list[str]:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
-
-
 def _watch(agent: int) -> NoReturn:
     told, suspended = b"", False
 
@@ -81,7 +51,7 @@ def _watch(agent: int) -> NoReturn:
             if not (more := os.read(0, 4096)):
                 break
             told += more
-        if suspended != (process_state(agent) == "T"):
+        if suspended != is_stopped(agent):
             suspended = not suspended
             number = signal.SIGSTOP if suspended else signal.SIGCONT
             signal_sessions([int(leader) for leader in entries(b"s")], number)

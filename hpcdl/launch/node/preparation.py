@@ -7,46 +7,36 @@ from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.launch import network
-from hpcdl.launch.channel import Message
+from hpcdl.launch.messages import NodePrepared, PrepareNode
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import Core, allowed_cpus, read_cores, share_cores
 from hpcdl.rank import environment as rank_variables
 
 
-@dataclass
-class PreparedNode:
-    address: str
-    port: int
-    environment: dict[str, str]
-    cpus: list[list[int]] = field(default_factory=list)  # a list for each rank
-    threads: list[int] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def prepare_node(order: Message, address: str, claims: Claims) -> PreparedNode:
+def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepared:
     """`address` is this end of the connection to the supervisor, so it routes to the first node."""
-    if order["interface"] and address != network.LOOPBACK:
-        address = network.address_of(order["interface"])
+    if order.interface and address != network.LOOPBACK:
+        address = network.address_of(order.interface)
     interface = network.interface_of(address)
-    node = PreparedNode(address, network.free_port(address), {rank_variables.GPUS: "0"})
+    node = NodePrepared(address=address, port=network.free_port(address), environment={rank_variables.GPUS: "0"})
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         node.environment[name] = os.environ.get(name, interface)
-    scratch = os.path.expandvars(order["scratch"] or os.environ.get("TMPDIR", "/tmp"))
+    scratch = os.path.expandvars(order.scratch or os.environ.get("TMPDIR", "/tmp"))
     node.environment[rank_variables.SCRATCH] = os.environ.get(rank_variables.SCRATCH, scratch)
 
-    near: list[set[int]] = [set()] * order["ranks"]
-    if order["gpus"]:
+    near: list[set[int]] = [set()] * order.ranks
+    if (gpus := order.gpus).count:
         from hpcdl.launch.node.gpus import choose_gpus
 
-        choice = choose_gpus(order["gpus"], claims, **order["gpu_options"])
+        choice = choose_gpus(gpus.count, claims, indices=gpus.indices, find_granted=gpus.find_granted, reverse_order=gpus.reverse_order, in_job=gpus.in_job)
         node.warnings += choice.warnings
         node.environment |= {
             rank_variables.GPUS: str(len(choice.names)),
             "CUDA_VISIBLE_DEVICES": ",".join(choice.names),
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # nvidia-smi's
         }
-        near = [choice.near_cpus[rank % len(choice.names)] for rank in range(order["ranks"])]
-    elif order["hide_gpus"]:
+        near = [choice.near_cpus[rank % len(choice.names)] for rank in range(order.ranks)]
+    elif gpus.hide_others:
         node.environment["CUDA_VISIBLE_DEVICES"] = ""
 
     shares = _place(node, near, order, claims)
@@ -57,10 +47,10 @@ def prepare_node(order: Message, address: str, claims: Claims) -> PreparedNode:
 
 
 def _place(
-    node: PreparedNode, near: list[set[int]], order: Message, claims: Claims
+    node: NodePrepared, near: list[set[int]], order: PrepareNode, claims: Claims
 ) -> list[list[Core]]:
-    cores, limit = read_cores(allowed_cpus()), order["cores"]
-    position, sharers = order["machine_share"]
+    cores, limit = read_cores(allowed_cpus()), order.cores
+    position, sharers = order.machine_share
     if sharers > 1:  # hosts that are containers on one machine divide its cores
         part = share_cores(cores, [set()] * sharers)[position]
         cores = part if sharers <= len(cores) else [cores[position % len(cores)]]

@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.launch.node.guard import Guard, family, process_state
+from hpcdl.launch.node.guard import Guard
+from hpcdl.base.processes import family, is_python, is_stopped
+from hpcdl.launch.messages import Stream
 from hpcdl.rank.environment import HEARTBEAT_FD
 
 
@@ -21,7 +23,8 @@ class RankProcess:
         cpus: Sequence[int],
         guard: Guard,
     ) -> None:
-        pipes = {name: os.pipe() for name in ("stdout", "stderr", "beat")}
+        names: tuple[Stream, ...] = ("stdout", "stderr", "beat")
+        pipes = {name: os.pipe() for name in names}
         beat = pipes["beat"][1]
         os.set_blocking(beat, False)
 
@@ -60,29 +63,16 @@ class RankProcess:
         """To the rank alone: its loader workers would die of a signal meant as a warning."""
         self._process.send_signal(number)
 
-    def dump_stacks(self) -> str:
-        """Make Python print its stacks and end. Returns the state the rank was in."""
+    def dump_stacks(self) -> bool:
+        """Make Python print its stacks and end. Returns whether the rank had been stopped."""
         import resource
 
         members = family([self.pid]) or [self.pid]
-        states = [process_state(pid) for pid in members]
-        for pid in [pid for pid in members if _is_python(pid)][:1] or members[:1]:
+        was_stopped = any(map(is_stopped, members))
+        for pid in list(filter(is_python, members))[:1] or members[:1]:
             with suppress(OSError, AttributeError):
                 resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
             with suppress(OSError):
                 os.kill(pid, signal.SIGABRT)
                 os.kill(pid, signal.SIGCONT)
-        return "T" if "T" in states else states[0]
-
-
-def _is_python(pid: int) -> bool:
-    return Path(f"/proc/{pid}/exe").resolve().name.startswith("python")
-
-
-def oom_kills() -> int:
-    """How many processes the kernel has killed on this node for want of memory."""
-    with suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0
+        return was_stopped

@@ -15,58 +15,82 @@ from contextlib import suppress
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.files import write_text
 from hpcdl.launch import network
-from hpcdl.launch.channel import Channel, Message, host_answers
-from hpcdl.launch.spec import LaunchSpec, Node
+from hpcdl.launch.channel import Channel, host_answers
+from hpcdl.launch.context import Context
+from hpcdl.launch.messages import Dismiss, Hello, Order, Report, Ticket
+from dataclasses import dataclass
+import msgspec
+from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
 from hpcdl.runs.directory import RunDir
 
 EXIT_WAIT_SECONDS = 2.0
 
 
-class Agents:
+@dataclass(frozen=True)
+class Lost:
+    address: str
+
+
+@dataclass(frozen=True)
+class LauncherOutput:
+    text: str
+
+
+Event = Report | Lost | LauncherOutput
+
+
+class Connections:
     """An agent's index is its node's, or under mpirun its rank."""
 
-    def __init__(self, spec: LaunchSpec, run: RunDir) -> None:
-        self.channels: dict[int, Channel] = {}
+    def __init__(self, context: Context) -> None:
+        part, run = context.slice, context.run
+        self.channels: dict[int, Channel[Report]] = {}
         self.hardware: dict[int, str] = {}
         self.launchers: list[subprocess.Popen[bytes]] = []
-        self._spec, self._run = spec, run
-        self._one_a_rank = starters.uses_mpirun(spec)
-        self.count = spec.size if self._one_a_rank else len(spec.nodes)
+        self._context, self._slice, self._run = context, part, run
+        self._one_per_rank = starters.uses_mpirun(context)
+        self.count = part.size if self._one_per_rank else len(part.nodes)
         self._token = os.urandom(16).hex()
         self._ticket = run.path / f".ticket-{os.urandom(4).hex()}"
         self._found_on: dict[int, str] = {}
-        self._strangers: list[Channel] = []
+        self._strangers: list[Channel[Report]] = []
         self._listener = socket.socket()
         self._port = 0
         self._output, self._output_writer = os.pipe()
 
     def of_rank(self, rank: int) -> int:
-        nodes = self._spec.nodes
-        return rank if self._one_a_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
+        nodes = self._slice.nodes
+        return rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
 
     def node_of(self, index: int) -> Node:
-        return next(node for node in self._spec.nodes if self.of_rank(node.ranks[-1]) >= index)
+        return next(node for node in self._slice.nodes if self.of_rank(node.ranks[-1]) >= index)
 
     def start(self, recovery: Sequence[str]) -> None:
         """`recovery` is run on the second node if the first, where we are, goes down."""
-        spec = self._spec
+        context, part = self._context, self._slice
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < (needed := 2 * spec.size + 256):  # a socket and a log for each rank
+        if soft < (needed := 2 * part.size + 256):  # a socket and a log for each rank
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
-        far = [node for node in spec.nodes if not network.is_this_host(node.host.name)]
-        addresses = network.own_addresses([node.host.name for node in far], spec.site.interface)
+        far = [node for node in part.nodes if not network.is_this_host(node.host.name)]
+        addresses = network.own_addresses([node.host.name for node in far], context.job.site.interface)
         self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
         self._listener.listen(1024)
         self._port = self._listener.getsockname()[1]
-        ticket = {"addresses": addresses, "port": self._port, "token": self._token}
-        ticket |= {"recovery": recovery, "deputy": self.of_rank(far[0].ranks[0]) if far else None}
+        ticket = Ticket(
+            addresses=addresses,
+            port=self._port,
+            token=self._token,
+            dead_node_seconds=context.timers.dead_node,
+            witness=self.of_rank(far[0].ranks[0]) if far else None,
+            recovery=list(recovery),
+        )
         # In a file that only this user can read: anyone can read a command line.
         with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(ticket, file)
-        hostfile = (spec.hostfile or self._run.hostfile(spec.size)).absolute()
-        write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in spec.nodes))
-        for command in starters.agent_commands(spec, self._ticket, hostfile):
+            json.dump(msgspec.to_builtins(ticket), file)
+        hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
+        write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in part.nodes))
+        for command in starters.agent_commands(context, self._ticket, hostfile):
             self._spawn(command)
 
     def _spawn(self, command: list[str]) -> None:
@@ -74,24 +98,24 @@ class Agents:
             launcher = subprocess.Popen(
                 command,
                 cwd=self._run.path,  # the user's folder may shadow a module of Python's own
-                env=starters.launcher_environment(self._spec),
+                env=starters.launcher_environment(self._context),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output_writer,
                 stderr=self._output_writer,
-                # mpirun and srun would answer a warning signal by killing the ranks. An agent
+                # A launcher would answer a warning signal by killing the ranks. An agent
                 # stays in the job's process group, where the scheduler can suspend it.
-                start_new_session="hpcdl.launch.node.agent" not in command[:3],
+                start_new_session=command[1:3] != starters.AGENT,
             )
         except OSError as error:
             raise HpcdlError(f"cannot run the launcher {command[0]}: {error.strerror}.") from None
         self.launchers.append(launcher)
 
-    def broadcast(self, kind: str, **fields: object) -> None:
+    def broadcast(self, order: Order) -> None:
         for channel in self.channels.values():
-            channel.send(kind, **fields)
+            channel.send(order)
 
-    def events(self, seconds: float, *, wake: int) -> Iterator[tuple[int, Message]]:
-        """What the agents say within the time, as well as `lost`, and `launcher` output."""
+    def events(self, seconds: float, *, wake: int) -> Iterator[tuple[int, Event]]:
+        """What the agents say within the time, and what becomes of them and their launchers."""
         channels = {channel.fileno(): index for index, channel in self.channels.items()}
         strangers = {channel.fileno(): channel for channel in self._strangers}
         poller = select.poll()
@@ -101,10 +125,11 @@ class Agents:
         for descriptor, _ in poller.poll(seconds * 1000):
             if descriptor == self._output:
                 text = os.read(descriptor, 1 << 16).decode(errors="replace")
-                yield -1, {"kind": "launcher", "text": text}
+                yield -1, LauncherOutput(text)
             elif descriptor == self._listener.fileno():
                 with suppress(OSError):
-                    self._strangers.append(Channel(self._listener.accept()[0]))
+                    connection, patience = self._listener.accept()[0], self._context.timers.dead_node
+                    self._strangers.append(Channel(connection, Report, patience))
             elif descriptor in strangers:
                 yield from self._admit(strangers[descriptor])
             elif descriptor in channels:
@@ -113,23 +138,23 @@ class Agents:
                 if messages is None:
                     lost = self.channels.pop(index)
                     lost.socket.close()
-                    messages = [{"kind": "lost", "address": lost.peer_address}]
-                yield from ((index, message) for message in messages)
+                    yield index, Lost(lost.peer_address)
+                yield from ((index, message) for message in messages or [])
 
-    def _admit(self, channel: Channel) -> Iterator[tuple[int, Message]]:
+    def _admit(self, channel: Channel[Report]) -> Iterator[tuple[int, Event]]:
         if (messages := channel.receive()) == []:
             return
         self._strangers.remove(channel)
-        hello = messages[0] if messages else {}
-        index, token = hello.get("index"), ascii(hello.get("token"))
-        if not hmac.compare_digest(token, ascii(self._token)) or not isinstance(index, int):
+        hello = messages[0] if messages else None
+        if not (isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))):
             channel.socket.close()
             return
-        self.channels[index], self.hardware[index] = channel, hello["hardware"]
-        self._found_on[index] = hello["host"].partition(".")[0]
+        index = hello.index
+        self.channels[index], self.hardware[index] = channel, hello.hardware
+        self._found_on[index] = hello.host.partition(".")[0]
         if len(self.hardware) == self.count:
             self._stop_listening()
-            if self._one_a_rank and channel.peer_address == network.LOOPBACK:
+            if self._one_per_rank and channel.peer_address == network.LOOPBACK:
                 from hpcdl.launch.starters.loopback import confine_listeners
 
                 confine_listeners(self.launchers[0].pid)
@@ -154,7 +179,7 @@ class Agents:
         self._ticket.unlink(missing_ok=True)
 
     def close(self) -> None:
-        self.broadcast("dismiss")
+        self.broadcast(Dismiss())
         self._stop_listening()
         never_arrived = len(self.hardware) < self.count
         for number in (0, signal.SIGTERM, signal.SIGKILL)[never_arrived:]:

@@ -1,7 +1,7 @@
 """Naming the rank that is at fault, and not the ones that only lost their peer."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.launch.signals import signal_name
@@ -64,7 +64,7 @@ def last_error(stderr: Iterable[str]) -> str:
 
 def blame_stall(
     silences: Mapping[int, float],
-    states: Mapping[int, str],
+    stopped: Collection[int],
     stacks: Mapping[int, Sequence[str]],
     timeout_seconds: float,
 ) -> int:
@@ -73,7 +73,7 @@ def blame_stall(
     def suspicion(rank: int) -> tuple[bool, bool, bool, float]:
         is_waiting = any(_WAITING_FOR_PEERS.search(line) for line in main_stack(stacks[rank])[:3])
         is_silent = silences[rank] > timeout_seconds / 2
-        return states.get(rank) == "T", is_silent, not is_waiting, silences[rank]
+        return rank in stopped, is_silent, not is_waiting, silences[rank]
 
     return max(silences, key=suspicion)
 

@@ -1,5 +1,7 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
+from hpcdl.base.log import note
+from hpcdl.launch.console import Console
 import os
 import re
 import sys
@@ -14,32 +16,26 @@ TAIL_LINES = 200
 MAX_LINE_BYTES = 1 << 20
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
-# prefixed: a user's command. plain: hpcdl's own ranks, where rank 0 speaks for the job.
-# progress: the same, but all on stderr, because the caller prints the result.
-Style = Literal["prefixed", "plain", "progress"]
-
 
 class Output:
-    def __init__(self, run: RunDir, style: Style) -> None:
+    def __init__(self, run: RunDir, console: Console | None) -> None:
         run.logs.mkdir(exist_ok=True)
         self.tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
-        self._run = run
+        self._run, self._console = run, console
         self._files: dict[Path, BinaryIO] = {}
         self._unfinished: dict[tuple[int, str], bytes] = defaultdict(bytes)
-        # A job script has already sent our own output to the log.
-        self._has_console = not _is_same_file(sys.stdout.fileno(), run.job_log)
-        self._style = style if self._has_console else "prefixed"
-        self.is_live_terminal = self._style != "prefixed" and sys.stderr.isatty()
+        self._style = console.style if console else "prefixed"
+        self.terminal_width = console.terminal_width if console else None
 
     def say(self, message: str, *, quietly: bool = False) -> None:
         """A line of the supervisor's own."""
-        line = f"hpcdl: {message}\n".encode(errors="backslashreplace")
-        self._append(self._run.job_log, line)
-        if not quietly:
-            self._show("stderr", line)
+        line = f"hpcdl: {message}"
+        self._append(self._run.job_log, f"{line}\n".encode(errors="backslashreplace"))
+        if self._console and not quietly:
+            note(line)
 
     def add(self, rank: int, stream: str, data: bytes) -> None:
-        if self.is_live_terminal and rank == 0:
+        if self.terminal_width and rank == 0:
             self._show(stream, data)
         *lines, rest = (self._unfinished[rank, stream] + data).split(b"\n")
         # A progress bar redraws one line: keep only its latest state.
@@ -73,7 +69,7 @@ class Output:
         self._append(self._run.job_log, prefixed)
         if rank != 0 or self._style == "prefixed":
             self._show(stream, prefixed)
-        elif not self.is_live_terminal:
+        elif not self.terminal_width:
             self._show(stream, plain)
 
     def _append(self, path: Path, data: bytes) -> None:
@@ -83,11 +79,5 @@ class Output:
             self._files[path].write(data)
 
     def _show(self, stream: str, data: bytes) -> None:
-        console = sys.stdout if stream == "stdout" and self._style != "progress" else sys.stderr
-        with suppress(OSError):
-            while self._has_console and data:
-                data = data[os.write(console.fileno(), data) :]
-
-
-def _is_same_file(descriptor: int, path: Path) -> bool:
-    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+        if self._console:
+            self._console.write(stream, data)

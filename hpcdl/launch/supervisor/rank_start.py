@@ -5,62 +5,60 @@ import shutil
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.launch.channel import Message
-from hpcdl.launch.environment import NARROWING, rank_variables_of, shared_environment
-from hpcdl.launch.node.agent import BEFORE
+from hpcdl.launch.context import Context
+from hpcdl.launch.environment import NARROWING, job_variables, rank_variables_of, shared_environment
+from hpcdl.launch.messages import BEFORE, GpuOrder, NodePrepared, PrepareNode, SetEnvironment, StartRank
 from hpcdl.launch.node.cpus import format_cpu_list
-from hpcdl.launch.spec import LaunchSpec
-from hpcdl.launch.supervisor.connections import Agents
+from hpcdl.launch.supervisor.connections import Connections
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.rank.environment import RUN_DIR, SCRATCH, TERMINAL
 
 
-class Startup:
-    def __init__(
-        self, spec: LaunchSpec, agents: Agents, output: Output, variables: dict[str, str]
-    ) -> None:
-        self._spec, self._agents, self._output = spec, agents, output
-        self._variables = variables
-        self._leads = [agents.of_rank(node.ranks[0]) for node in spec.nodes]
-        self._prepared: dict[int, Message] = {}
+class RankStart:
+    def __init__(self, context: Context, agents: Connections, output: Output) -> None:
+        self._job, self._slice = context.job, context.slice
+        self._agents, self._output = agents, output
+        self._variables = job_variables(context)
+        self._leads = [agents.of_rank(node.ranks[0]) for node in context.slice.nodes]
+        self._prepared: dict[int, NodePrepared] = {}
         self._ready: set[int] = set()
         self.ranks_started = False
 
     def prepare_nodes(self) -> None:
-        spec, site = self._spec, self._spec.site
-        self._agents.broadcast("environment", variables=shared_environment(), unset=NARROWING)
+        part, site = self._slice, self._job.site
+        self._agents.broadcast(SetEnvironment(shared_environment(part.environment), [*NARROWING]))
         hardware = [self._agents.hardware[lead] for lead in self._leads]
-        in_job = spec.scheduler.name != "local"
-        for group, (lead, node) in enumerate(zip(self._leads, spec.nodes, strict=True)):
+        for group, (lead, node) in enumerate(zip(self._leads, part.nodes, strict=True)):
             own = hardware[group]
-            self._agents.channels[lead].send(
-                "prepare",
+            gpus = GpuOrder(
+                count=node.gpus,
+                indices=part.gpu_indices,
+                find_granted=site.gpus.find_granted,
+                reverse_order=site.gpus.reverse_order,
+                in_job=part.scheduler.has_queue,
+                hide_others=part.hide_gpus,
+            )
+            order = PrepareNode(
                 ranks=len(node.ranks),
                 cores=node.cores,
                 machine_share=(hardware[:group].count(own), hardware.count(own)),
-                gpus=node.gpus,
-                gpu_options={
-                    "indices": spec.gpu_indices,
-                    "find_granted": site.gpus.find_granted,
-                    "reverse_order": site.gpus.reverse_order,
-                    "in_job": in_job,
-                },
-                hide_gpus=spec.hide_gpus,
+                gpus=gpus,
                 interface=site.interface,
                 scratch=site.scratch,
-                archive=spec.archive and str(spec.archive),
+                archive=self._job.request.archive,
             )
+            self._agents.channels[lead].send(order)
 
-    def node_is_prepared(self, lead: int, prepared: Message) -> None:
+    def node_is_prepared(self, lead: int, prepared: NodePrepared) -> None:
         self._prepared[lead] = prepared
         group = self._leads.index(lead)
-        for warning in prepared["warnings"]:
-            self._output.say(f"warning: {self._spec.nodes[group].host.name}: {warning}")
-        if script := self._spec.before:
-            has_interpreter = os.access(script, os.X_OK) and script.read_bytes()[:2] == b"#!"
-            command = [str(script)] if has_interpreter else ["bash", str(script)]
+        for warning in prepared.warnings:
+            self._output.say(f"warning: {self._slice.nodes[group].host.name}: {warning}")
+        if script := self._job.request.before:
+            has_interpreter = os.access(script, os.X_OK) and Path(script).read_bytes()[:2] == b"#!"
+            command = [script] if has_interpreter else ["bash", script]
             variables = {"GROUP_RANK": str(group), "NODE_RANK": str(group)}
-            self._start(lead, BEFORE, command, prepared["environment"] | variables, [])
+            self._start(lead, BEFORE, command, prepared.environment | variables, [])
         else:
             self.node_is_ready(lead)
 
@@ -71,17 +69,17 @@ class Startup:
 
     def _start_ranks(self) -> None:
         first = self._prepared[self._leads[0]]
-        rendezvous = {"MASTER_ADDR": first["address"], "MASTER_PORT": str(first["port"])}
-        if self._output.is_live_terminal:
-            rendezvous[TERMINAL] = str(os.get_terminal_size(2).columns or 80)
-        for group, (lead, node) in enumerate(zip(self._leads, self._spec.nodes, strict=True)):
+        rendezvous = {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.port)}
+        if width := self._output.terminal_width:
+            rendezvous[TERMINAL] = str(width)
+        for group, (lead, node) in enumerate(zip(self._leads, self._slice.nodes, strict=True)):
             prepared = self._prepared[lead]
-            gpus = prepared["environment"].get("CUDA_VISIBLE_DEVICES")
-            command = self._in_container(prepared["environment"]) + self._spec.command
-            places = zip(node.ranks, prepared["cpus"], prepared["threads"], strict=True)
+            gpus = prepared.environment.get("CUDA_VISIBLE_DEVICES")
+            command = self._in_container(prepared.environment) + self._job.command
+            places = zip(node.ranks, prepared.cpus, prepared.threads, strict=True)
             for rank, cpus, threads in places:
-                variables = rank_variables_of(node, group, rank, threads)
-                variables |= rendezvous | prepared["environment"]
+                variables = rank_variables_of(node, group, rank, threads, self._slice.environment)
+                variables |= rendezvous | prepared.environment
                 self._start(self._agents.of_rank(rank), rank, command, variables, cpus)
                 where = f"CPUs {format_cpu_list(cpus)}" + (f", GPUs {gpus}" if gpus else "")
                 self._output.say(f"rank {rank} on {node.host.name}: {where}", quietly=True)
@@ -90,20 +88,20 @@ class Startup:
     def _start(
         self, agent: int, rank: int, command: list[str], variables: dict[str, str], cpus: list[int]
     ) -> None:
-        environment = self._variables | variables | self._spec.environment
+        environment = self._variables | variables | self._job.request.env
         if channel := self._agents.channels.get(agent):
-            cwd = self._spec.cwd or os.getcwd()
-            channel.send(
-                "start", rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus
-            )
+            cwd = self._slice.cwd
+            channel.send(StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus))
 
     def _in_container(self, node_variables: dict[str, str]) -> list[str]:
-        if not (image := self._spec.container):
+        if not (image := self._job.request.container):
             return []
-        if not (runtime := shutil.which("apptainer") or shutil.which("singularity")):
+        cwd, path = self._slice.cwd, self._slice.environment.get("PATH")
+        found = (name for name in ("apptainer", "singularity") if shutil.which(name, path=path))
+        if not (runtime := next(found, None)):
             raise HpcdlError("--container needs apptainer on the job's PATH. Try --module.")
-        folders = [os.getcwd(), self._variables[RUN_DIR], node_variables[SCRATCH]]
+        folders = [cwd, self._variables[RUN_DIR], node_variables[SCRATCH]]
         binds = [word for folder in dict.fromkeys(folders) for word in ("--bind", folder)]
         gpus = ["--nv"] if node_variables.get("CUDA_VISIBLE_DEVICES") else []
         # Without --no-eval the container's start-up shell expands $(...) in variables.
-        return [Path(runtime).name, "exec", "--no-eval", *gpus, *binds, "--pwd", os.getcwd(), image]
+        return [runtime, "exec", "--no-eval", *gpus, *binds, "--pwd", cwd, image]

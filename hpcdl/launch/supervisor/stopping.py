@@ -7,28 +7,28 @@ from collections.abc import Callable, Sequence
 
 from hpcdl.base.errors import EXIT_CONTINUE
 from hpcdl.launch.signals import signal_name
-from hpcdl.launch.spec import DEFAULT_GRACE_SECONDS, LaunchSpec
+from hpcdl.launch.context import Context
 from hpcdl.runs.attempts import AttemptEnd, Cause, State
 
 RECORD_SECONDS = 1.0  # kept back from the walltime, to write the end record
-CANCEL_GRACE_SECONDS = 10.0
+DEFAULT_GRACE_SECONDS = 120.0
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Stopping:
     def __init__(
-        self, spec: LaunchSpec, signal_ranks: Callable[[int], None], say: Callable[[str], None]
+        self, context: Context, signal_ranks: Callable[[int], None], say: Callable[[str], None]
     ) -> None:
         self.cause: Cause | None = None
-        self._spec, self._signal_ranks, self._say = spec, signal_ranks, say
+        self._context, self._signal_ranks, self._say = context, signal_ranks, say
         self._received: int | None = None
         self._sent: set[int] = set()
         self._last_signal_at = -math.inf
-        self._kill_at = (spec.deadline or math.inf) - RECORD_SECONDS
+        self._kill_at = (context.slice.deadline or math.inf) - RECORD_SECONDS
         default = min(DEFAULT_GRACE_SECONDS, (self._kill_at - time.time()) / 4)
-        grace = default if spec.grace_seconds is None else spec.grace_seconds
-        self._warn_at = self._kill_at - grace if spec.warn_of_deadline else math.inf
+        grace = default if context.grace_seconds is None else context.grace_seconds
+        self._warn_at = self._kill_at - grace if context.job.request.requeue else math.inf
 
     def watch_clock(self) -> None:
         if time.time() >= self._warn_at:
@@ -36,8 +36,8 @@ class Stopping:
             self._ask("walltime", signal.SIGUSR1, "the walltime is nearly over")
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
-        if number == signal.SIGUSR1 and self._spec.scheduler.name == "sge":
-            return  # Grid Engine's notice of a suspension, after which the job goes on
+        if number in self._context.slice.scheduler.harmless_signals:
+            return
         # One signal to a process group reaches us directly, by the script and by the agents.
         is_echo = number == self._received and time.monotonic() - self._last_signal_at < 1
         if is_echo or (relayed and number == self._received):
@@ -47,13 +47,13 @@ class Stopping:
         self._received, self._last_signal_at = number, time.monotonic()
         self._ask("signal", number, f"received {signal_name(number)}")
         if number not in _WARNINGS:
-            self._kill_within(self._spec.grace_seconds or DEFAULT_GRACE_SECONDS)
+            self._kill_within(self._context.grace_seconds or DEFAULT_GRACE_SECONDS)
 
     def cancel(self) -> None:
         if self.cause != "cancelled":
             self.cause = None
             self._ask("cancelled", signal.SIGTERM, "the run was cancelled")
-            self._kill_within(self._spec.grace_seconds or CANCEL_GRACE_SECONDS)
+            self._kill_within(self._context.grace_seconds or self._context.timers.cancel_grace)
 
     def is_overdue(self) -> bool:
         return time.time() >= self._kill_at
@@ -64,21 +64,21 @@ class Stopping:
 
     def end(self, codes: Sequence[int]) -> AttemptEnd:
         """The record for ranks that all exited without failing, or that ran out of time."""
-        if len(codes) == self._spec.size and not any(codes) and self.cause != "cancelled":
+        if len(codes) == self._context.slice.size and not any(codes) and self.cause != "cancelled":
             return AttemptEnd(state="completed", cause="completed")
-        cause = self.cause or ("walltime" if self._spec.deadline else "stopped")
+        cause = self.cause or ("walltime" if self._context.slice.deadline else "stopped")
         state: State = "cancelled" if cause in ("cancelled", "signal") else "timeout"
         return AttemptEnd(
             state=state,
             cause=cause,
             signal=signal_name(self._received) if self._received else None,
             # After a signal from outside, ranks that had not yet set their handlers count too.
-            resumable=EXIT_CONTINUE in codes or (cause == "signal" and self._spec.is_builtin),
+            resumable=EXIT_CONTINUE in codes or (cause == "signal" and self._context.job.is_builtin),
         )
 
     def _ask(self, cause: Cause, number: int, reason: str) -> None:
         if number in _WARNINGS:
-            number = self._spec.stop_signal or number
+            number = self._context.job.request.stop_signal() or number
         elif number == signal.SIGHUP:
             number = signal.SIGTERM
         self.cause = self.cause or cause

@@ -1,4 +1,4 @@
-"""Why a run is waiting or failed, and what to do about it."""
+"""The words for each way in which an attempt can end, and the advice that goes with them."""
 
 import re
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def _words(end: AttemptEnd, run: str) -> tuple[str, str]:
         "completed": ("The run completed", ""),
         "cancelled": ("The run was cancelled", again),
         "dependency": ("A dependency cannot be met", f"Resume that run, then {resume}."),
-        "launch": ("The ranks could not be started", f"Mend that, then {resume}."),
+        "launch": ("The ranks could not be started", f"Fix that, then {resume}."),
         "lost": (
             f"The job was killed on {end.host}, or the node went down, before it could say why",
             f"{read}, then {resume}.",
@@ -58,7 +58,7 @@ def _words(end: AttemptEnd, run: str) -> tuple[str, str]:
             f"{who} ran out of memory" if end.rank is not None else "The job ran out of memory",
             f"Use a smaller batch, or ask for more: {resume[:-1]} --mem SIZE`.",
         ),
-        "rank_failed": (f"{who} failed first; it {how}", f"{read}, mend the cause, then {resume}."),
+        "rank_failed": (f"{who} failed first; it {how}", f"{read}, fix the cause, then {resume}."),
         "signal": (f"The run was stopped by {end.signal}", again),
         "stall": (
             f"{who} is stuck, and the stall timeout ended the attempt",

@@ -27,7 +27,7 @@ _GENERIC = {
     "tasks_per_node",
     "stderr_to_stdout",
 }
-_NOT_FOR_FUNCTIONS = {"command", "solver", "run_dir", "sweep", "requeue", "signal"}
+_NOT_FOR_FUNCTIONS = {"command", "solver", "run_dir", "sweep", "requeue", "signal", "ranks", "stage_data"}
 
 
 def _run_of(paths: utils.JobPaths) -> RunDir:
@@ -67,7 +67,7 @@ class HpcdlJob(core.Job[core.R]):
         super()._register_in_watcher()
 
     def cancel(self, check: bool = True) -> None:
-        from hpcdl.monitor.watch import cancel
+        from hpcdl.queueing.cancel import cancel
 
         cancel([_run_of(self.paths)])
 
@@ -155,7 +155,7 @@ class HpcdlJobEnvironment(job_environment.JobEnvironment):
         sys.exit(EXIT_CONTINUE)
 
 
-def _run_task(folder: str, streams: str) -> None:
+def run_task(folder: str, streams: str) -> None:
     """Runs in each rank. submitit reads the logs from files of its own naming."""
     from submitit.core.submission import process_job
 
@@ -170,4 +170,4 @@ def _run_task(folder: str, streams: str) -> None:
 
 
 if __name__ == "__main__":
-    _run_task(*sys.argv[1:])
+    run_task(*sys.argv[1:])

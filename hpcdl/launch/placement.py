@@ -1,12 +1,22 @@
 """Hosts -> how many ranks, cores and GPUs each one has."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.log import warn
 from hpcdl.base.units import counted
-from hpcdl.launch.spec import Node
 from hpcdl.schedulers.base import Host
+
+
+ALL_GPUS = -1
+
+
+@dataclass(frozen=True)
+class Node:
+    host: Host
+    ranks: range
+    cores: int | None  # None: all that the job may use there
+    gpus: int  # 0: none. ALL_GPUS: as many as it has
 
 
 def lay_out(
@@ -26,8 +36,8 @@ def fit_allocation(
 ) -> list[Node]:
     """The ranks that were asked for, on an allocation of another shape.
 
-    Grid Engine grants slots, not nodes, so this is normal there. Hours of queueing are not
-    thrown away for it: the ranks follow the slots.
+    That is normal where a scheduler grants slots, not nodes. Hours of queueing are not thrown
+    away for it: the ranks follow the slots.
     """
     listing = ", ".join(f"{host.name}:{host.slots}" for host in hosts[:16])
     if not by_slots:
@@ -37,7 +47,7 @@ def fit_allocation(
         )
     warn(
         f"the job asked for {counted(nodes, 'equal node')} but was given the slots {listing}; the "
-        "ranks follow the slots. A parallel environment with fixed slots a host would avoid this."
+        "ranks follow the slots. A parallel environment with fixed slots per host would avoid this."
     )
     weights = [host.slots or 1 for host in hosts]
     shares = apportion(nodes * ranks_per_node, weights)

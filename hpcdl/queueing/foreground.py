@@ -1,0 +1,82 @@
+"""Runs that skip the queue: their ranks start now, on the hosts at hand."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpcdl.launch.allocation import Slice, slice_here
+from hpcdl.launch.attempt import begin_attempt, run_attempt
+from hpcdl.launch.console import Console
+from hpcdl.launch.network import is_this_host
+from hpcdl.launch.signals import caught_signals
+from hpcdl.queueing.prepare import default_name, engine_for
+from hpcdl.runs import catalog, leases, submissions
+from hpcdl.runs.attempts import AttemptEnd, record_end
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import TRAINER, Job, Resources, write_job
+from hpcdl.runs.request import Request
+from hpcdl.schedulers.registry import LOCAL
+from hpcdl.schedulers.site_choice import site_here
+from hpcdl.sites.profile import Site
+
+
+def plan_here(request: Request, *, check_shape: bool = False) -> tuple[Job, Slice]:
+    site = site_here(request.site, request.scheduler)
+    part = slice_here(request, site, check_shape=check_shape)
+    return record_for(request, site, part), part
+
+
+def record_for(request: Request, site: Site, part: Slice) -> Job:
+    """With the shape that the ranks have here, so that `resume` can ask a scheduler for it."""
+    first = part.nodes[0]
+    nodes = len(part.nodes) if part.scheduler.has_queue or request.hostfile else 1
+    per_node = -(-(part.size - request.servers) // nodes)
+    gpus = per_node if first.gpus < 0 else first.gpus
+    shape = {"nodes": nodes, "ranks_per_node": per_node, "ranks": None, "gpus": gpus or None}
+    return Job(
+        name=request.name or default_name(request),
+        command=request.command or [sys.executable, *TRAINER],
+        cwd=str(Path.cwd()),
+        engine=engine_for(request, Path.cwd()),
+        request=replace(request, **shape),
+        site=site,
+        resources=Resources(nodes=nodes, ranks_per_node=per_node, cores=first.cores, gpus=gpus),
+    )
+
+
+def new_run_dir(request: Request) -> RunDir:
+    return catalog.run_dir_for(request.run_dir, request.name or default_name(request), reserve=True)
+
+
+def open_run(run: RunDir, job: Job, part: Slice) -> leases.Lease:
+    catalog.make_folder(run.path)
+    lease = begin_attempt(run, part)  # before anything of a live run could be overwritten
+    submissions.clear_for_new_start(run)
+    write_job(run, job)
+    submissions.begin_submission(run, LOCAL.name, first_attempt=lease.attempt)
+    catalog.remember(run)
+    return lease
+
+
+def run_here(run: RunDir, job: Job, part: Slice, console: Console | None) -> AttemptEnd:
+    with caught_signals() as signals:
+        lease = open_run(run, job, part)
+        end = run_attempt(run, job, part, lease, signals=signals, console=console)
+        record_end(run, end)
+    return end
+
+
+def run_and_forget(job: Job, part: Slice, console: Console | None) -> AttemptEnd:
+    """For a command that only gives a result, and leaves no run directory."""
+    with shared_folder(part) as folder, caught_signals() as signals:
+        run = RunDir(Path(folder).absolute())
+        lease = begin_attempt(run, part)
+        return run_attempt(run, job, part, lease, signals=signals, console=console)
+
+
+def shared_folder(part: Slice) -> "tempfile.TemporaryDirectory[str]":
+    """Other nodes see the working folder, but not this one's /tmp."""
+    is_local = all(is_this_host(host.name) for host in part.hosts)
+    return tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=None if is_local else Path.cwd())

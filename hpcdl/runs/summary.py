@@ -1,0 +1,59 @@
+"""The part of run.json that is shown of a run: quick to read, and no key of it is required.
+
+Every field is one of `Job`'s, by the same name.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct, field
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import typed
+
+
+class RequestSummary(Struct):
+    after: list[str] = []
+
+
+class SiteSummary(Struct):
+    scheduler: str = ""
+    poll_seconds: float = 2.0
+
+
+class ResourcesSummary(Struct):
+    nodes: int | None = None
+    ranks_per_node: int = 1
+    gpus: int | None = None
+
+
+class TrainingSummary(Struct):
+    solver: dict[str, Any] = {}  # the keys that differ from their defaults
+    parallel: str | None = None
+    global_batch: int | None = None
+
+
+class Summary(Struct, kw_only=True):
+    name: str = ""
+    command: list[str] = []
+    engine: str | None = None
+    request: RequestSummary = field(default_factory=RequestSummary)
+    site: SiteSummary = field(default_factory=SiteSummary)
+    resources: ResourcesSummary = field(default_factory=ResourcesSummary)
+    training: TrainingSummary | None = None
+    sweep: dict[str, str] = {}
+    created_at: float = 0.0
+
+
+def read_summary(run: RunDir) -> Summary:
+    summary = typed(run.record(), Summary, run.record_file)
+    summary.name = summary.name or run.path.name
+    return summary
+
+
+def summary_or_blank(run: RunDir) -> Summary:
+    """Blank for a damaged run, whose status says what is wrong."""
+    with suppress(HpcdlError):
+        return read_summary(run)
+    return Summary(name=run.path.name)
