@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from hpcdl.monitor.status import Status
     from hpcdl.runs.request import Request
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Layer",
     "Request",

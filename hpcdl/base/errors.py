@@ -10,6 +10,7 @@ from hpcdl.base import log
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_CONTINUE = 75  # EX_TEMPFAIL: stopped early with a snapshot
+EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 class HpcdlError(Exception):
@@ -45,6 +46,10 @@ def reported_errors() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("HPCDL_DEBUG"):
             raise
+        if isinstance(error, ModuleNotFoundError):
+            from hpcdl.base.install import explain_import_error
+
+            error = explain_import_error(error)
         if isinstance(error, HpcdlError):
             log.error(str(error))
             sys.exit(error.exit_code)

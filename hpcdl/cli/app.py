@@ -6,10 +6,12 @@ import os
 import re
 import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
-from hpcdl.base.errors import reported_errors
+from hpcdl import __version__
+from hpcdl.base.errors import EXIT_INTERRUPTED, reported_errors
 
 # Each is hpcdl/cli/<name>.py, with a command or a group called `command`.
 COMMANDS = (
@@ -37,12 +39,63 @@ class LazyCommands(click.Group):
         command: click.Command = import_module(f"hpcdl.cli.{cmd_name}").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand as error:  # click suggests only among those that are loaded
+            raise click.NoSuchCommand(error.command_name, possibilities=COMMANDS, ctx=ctx) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # click would exit with 1, which means that the job failed
+            ctx.exit(EXIT_INTERRUPTED)
+
+
+def _show_completion(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+    if is_given and not ctx.resilient_parsing:
+        from hpcdl.cli import completion
+
+        print(completion.script(ctx.command, completion.current_shell()), end="")
+        ctx.exit()
+
+
+def _install_completion(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+    if is_given and not ctx.resilient_parsing:
+        from hpcdl.cli import completion
+
+        shell = completion.current_shell()
+        print(f"{shell} completion installed in {completion.install(ctx.command, shell)}")
+        print("It works in each terminal that you open from now on.")
+        ctx.exit()
+
 
 @click.group(
     cls=LazyCommands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    },
 )
+@click.version_option(__version__, message="hpcdl %(version)s")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
+@click.option(
+    "--install-completion",
+    is_flag=True,
+    expose_value=False,
+    callback=_install_completion,
+    help="Install completion for the current shell.",
+)
+@click.option(
+    "--show-completion",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_completion,
+    help="Print the completion script for the current shell.",
+)
 def app() -> None:
     """Take a deep-learning job from a laptop to any batch cluster with one command.
 
@@ -70,4 +123,9 @@ def main() -> None:
     if arguments and arguments[0] in _CAFFE_COMMANDS:
         arguments = [_CAFFE_FLAG.sub(r"-\g<0>", word) for word in arguments]
     with reported_errors():
-        app(arguments, prog_name="hpcdl")
+        if "complete" in (instruction := os.environ.get("_HPCDL_COMPLETE", "")):
+            from hpcdl.cli import completion
+
+            completion.answer(app, instruction)
+        else:
+            app(arguments, prog_name="hpcdl")

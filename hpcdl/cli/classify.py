@@ -1,28 +1,43 @@
-"""hpcdl classify: fit a logistic regression to extracted features."""
+"""`hpcdl classify`"""
 
 import json
-from typing import Annotated
 
-import typer
+import click
 
 from hpcdl.base.log import note
-from hpcdl.cli.options import Json
+from hpcdl.cli import options
 
 
+@click.command("classify")
+@click.argument("table", metavar="FEATURES", help="From `hpcdl features`.")
+@click.option(
+    "--features", required=True, metavar="COLUMNS", help="The columns to use: fc8, or fc7,fc8."
+)
+@click.option("--label", default="label", metavar="COLUMN", help="The column to predict.")
+@click.option("--output", "-o", metavar="FILE", help="Default: FEATURES.classifier.json.")
+@click.option(
+    "--held-out",
+    type=click.FloatRange(0.01, 0.99),
+    default=0.2,
+    metavar="SHARE",
+    help="The share of rows kept for scoring.",
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Chooses those rows."
+)
+@options.as_json
 def command(
-    table: Annotated[str, typer.Argument(metavar="FEATURES", help="From `hpcdl features`.")],
-    features: Annotated[str, typer.Option(help="The columns to use: fc8, or fc7,fc8.")],
-    label: Annotated[str, typer.Option(help="The column to predict.")] = "label",
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", help="Default: FEATURES.classifier.json.")
-    ] = None,
-    held_out: Annotated[
-        float, typer.Option(min=0.01, max=0.99, help="The share of rows kept for scoring.")
-    ] = 0.2,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Chooses those rows.")] = 0,
-    as_json: Json = False,
+    table: str,
+    features: str,
+    label: str,
+    output: str | None,
+    held_out: float,
+    seed: int,
+    as_json: bool,
 ) -> None:
-    """Fit a logistic regression to features, save it, and print its held-out accuracy.
+    """Fit a logistic regression to extracted features.
+
+    It saves the classifier, and prints its held-out accuracy.
 
     \b
     Example:

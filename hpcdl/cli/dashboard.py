@@ -1,29 +1,32 @@
-from typing import Annotated
+"""`hpcdl dashboard`"""
 
-from typer import Argument, Option
+import click
 
 from hpcdl.base.log import note
+from hpcdl.cli import options
 
 
-def command(
-    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Default: all.")] = None,
-    port: Annotated[
-        int | None, Option(min=0, max=65535, help="Default: 8080, or the next that is free.")
-    ] = None,
-) -> None:
-    """Serve a live, read-only page of runs, on this machine only and behind a token.
+@click.command("dashboard")
+@options.any_runs
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Default: 8080, or the next that is free.",
+)
+def command(runs: tuple[str, ...], port: int | None) -> None:
+    """Serve a live, read-only page of runs.
+
+    It shows all runs unless you name some. It listens on this machine only, behind a token.
 
     \b
     Example:
       hpcdl dashboard
       hpcdl dashboard lenet-sync lenet-async --port 9000
     """
-    from hpcdl.dashboard.server import Dashboard
-    from hpcdl.runs import catalog
+    from hpcdl.api.reports import open_dashboard
 
-    named = catalog.find_all(runs or [])
-    find = (lambda: [run for run in named if run.exists()]) if named else catalog.known_runs
-    dashboard = Dashboard(find, port=port, selected=named)
+    dashboard = open_dashboard(runs, port=port)
     print(dashboard.url, flush=True)
     note(f"{dashboard.tunnel_advice()}\nCtrl-C stops the dashboard, and no run.")
     dashboard.serve()

@@ -1,40 +1,42 @@
-"""hpcdl data: get, pack, split and look at data sets."""
+"""`hpcdl data`"""
 
 import json
 import re
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.log import note, warn
-from hpcdl.cli.options import Json
+from hpcdl.base.log import note
+from hpcdl.cli import options
 
 MAX_SIDE_PIXELS = 16_384
 MAX_LABELS_SHOWN = 20
 
-command = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    help="Get, pack, split and look at data sets.\n\n\b\nExample:\n  hpcdl data get fashion-mnist",
+_data = click.argument("data", help="A known data set, a path or a URL.")
+_output = click.argument("output", required=False, help="A new folder or URL.")
+_output_flag = click.option(
+    "--output", "-o", "output_flag", metavar="OUTPUT", help="The same as the argument."
 )
 
-Data = Annotated[str, typer.Argument(help="A known data set, a path or a URL.")]
-OutputArgument = Annotated[str | None, typer.Argument(help="A new folder or URL.")]
-OutputOption = Annotated[str | None, typer.Option("--output", "-o", help="The same as OUTPUT.")]
+
+@click.group("data")
+def command() -> None:
+    """Get, pack, split and look at data sets.
+
+    \b
+    Example:
+      hpcdl data get fashion-mnist
+    """
 
 
 @command.command()
-def get(
-    name: Annotated[str, typer.Argument(help="mnist, fashion-mnist, cifar10 or imdb.")],
-    mirror: Annotated[
-        str | None, typer.Option(help="A URL or folder that holds the same files.")
-    ] = None,
-) -> None:
-    """Download a data set, unless it is here already, and print its folder.
+@click.argument("name", help="mnist, fashion-mnist, cifar10 or imdb.")
+@click.option("--mirror", metavar="URL|DIR", help="A URL or folder that holds the same files.")
+def get(name: str, mirror: str | None) -> None:
+    """Download a data set, and print its folder.
 
-    It goes in $HPCDL_DATA, or else ~/.local/share/hpcdl/data.
+    It goes in $HPCDL_DATA, or else ~/.local/share/hpcdl/data, unless it is there already.
 
     \b
     Example:
@@ -46,31 +48,30 @@ def get(
 
 
 @command.command()
+@click.argument("images", help="A folder with a folder for each class, or a labels file.")
+@_output
+@_output_flag
+@click.option("--labels", metavar="FILE", help="An image's name and label on each line.")
+@click.option("--resize", metavar="SIZE", help="256, or HEIGHTxWIDTH.")
+@click.option("--color/--gray", default=None, help="Default: as the images are.")
+@click.option("--encode", metavar="png|jpeg", help="In place of raw pixels: smaller, but slower.")
+@click.option(
+    "--shuffle/--no-shuffle",
+    default=None,
+    help="Default: shuffle class folders, and keep a labels file's order.",
+)
+@click.option(
+    "--classes", metavar="FILE", help="Class names in order: the training set's classes.txt."
+)
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Default: one per core.")
+@options.as_json
 def pack(
-    images: Annotated[
-        str, typer.Argument(help="A folder with a folder for each class, or a labels file.")
-    ],
-    output: OutputArgument = None,
-    output_option: OutputOption = None,
-    labels: Annotated[
-        str | None, typer.Option(help="A file with an image's name and label on each line.")
-    ] = None,
-    resize: Annotated[str | None, typer.Option(help="256, or HEIGHTxWIDTH.")] = None,
-    color: Annotated[
-        bool | None, typer.Option("--color/--gray", help="Default: as the images are.")
-    ] = None,
-    encode: Annotated[
-        str | None, typer.Option(help="Store png or jpeg, not raw pixels: smaller, but slower.")
-    ] = None,
-    shuffle: Annotated[
-        bool | None,
-        typer.Option(help="Default: shuffle class folders, and keep a labels file's order."),
-    ] = None,
-    classes: Annotated[
-        str | None, typer.Option(help="Class names in order: the training set's classes.txt.")
-    ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
-    as_json: Json = False,
+    images: str,
+    output: str | None,
+    output_flag: str | None,
+    resize: str | None,
+    as_json: bool,
+    **packing: Any,
 ) -> None:
     """Pack images into an LMDB, which Caffe reads too.
 
@@ -78,81 +79,61 @@ def pack(
     Example:
       hpcdl data pack photos/train train_lmdb --resize 256
     """
-    from hpcdl.config import urls
-    from hpcdl.data import image_lists
-    from hpcdl.data import pack as packer
-    from hpcdl.data.prefetch import process_cpus
-    from hpcdl.data.text import read_numbering
+    from hpcdl.api.data import pack_images
 
-    source, target, size = urls.resolve(images), _output(output, output_option), _size(resize)
-    if encode not in (None, "png", "jpeg", "jpg"):
-        raise InputError(f"--encode cannot be '{encode}'. Choose png or jpeg.")
-    if not urls.exists(source):
-        raise InputError(f"{source} does not exist. Check the path.")
-    names = list(read_numbering(urls.resolve(classes), "class list")) if classes else []
-    by_folder = not labels and (Path(source).is_dir() or bool(urls.names_in(source)))
-    if by_folder:
-        listed = image_lists.list_folder(source, names)
-    elif labels:
-        listed = image_lists.list_labels_file(urls.resolve(labels), source, names)
-    else:
-        listed = image_lists.list_labels_file(source, classes=names)
-    packing = packer.Packing(
-        size=size,
-        color=color,
-        encoding="jpeg" if encode == "jpg" else encode,
-        shuffle=by_folder if shuffle is None else shuffle,
-        workers=workers or len(process_cpus()),
-    )
-    packed = packer.pack(listed, target, packing)
-    if len(packed.shapes) > 1:
-        warn("the images differ in size, so the net must crop them. --resize gives them one size.")
-    if packed.unreadable:
-        warn(f"left out {len(packed.unreadable):,} unreadable images, named above.")
+    if not (target := _one_output(output, output_flag)):
+        raise InputError("say where to write: add --output FOLDER.")
+    packed = pack_images(images, target, size=_size(resize), **packing)
     if as_json:
-        summary = {"samples": packed.samples, "unreadable": packed.unreadable}
-        print(json.dumps({"output": target, **summary, "classes": listed.classes}))
+        keys = ("output", "samples", "unreadable", "classes")
+        print(json.dumps({key: getattr(packed, key) for key in keys}))
     else:
-        print(f"{target}: {packed.samples:,} images in {len(set(listed.labels)):,} classes")
+        print(f"{packed.output}: {packed.samples:,} images in {packed.distinct_labels:,} classes")
 
 
 @command.command()
-def split(
-    data: Data,
-    parts: Annotated[int, typer.Option(min=1, max=99_999, help="Best a multiple of the nodes.")],
-    output: OutputArgument = None,
-    output_option: OutputOption = None,
-) -> None:
-    """Cut an LMDB or a text file into parts, in OUTPUT or else beside it.
+@_data
+@_output
+@click.option(
+    "--parts",
+    type=click.IntRange(1, 99_999),
+    required=True,
+    metavar="N",
+    help="Best a multiple of the nodes.",
+)
+@_output_flag
+def split(data: str, output: str | None, parts: int, output_flag: str | None) -> None:
+    """Cut an LMDB or a text file into parts.
+
+    They go in OUTPUT, or else beside it.
 
     \b
     Example:
       hpcdl data split train_lmdb train_parts --parts 8
     """
-    from hpcdl.data import split as splitter
-    from hpcdl.data.survey import source_of
+    from hpcdl.api.data import split_data
 
-    source = source_of(data).path
-    target = _output(output, output_option, f"{source}_parts")
-    counts = splitter.split(source, target, parts)
-    print(f"{target}: {sum(counts):,} samples in {len(counts):,} parts")
+    folder, sizes = split_data(data, _one_output(output, output_flag), parts=parts)
+    print(f"{folder}: {sum(sizes):,} samples in {len(sizes):,} parts")
 
 
 @command.command()
-def mean(
-    data: Data,
-    output: Annotated[str | None, typer.Argument(help="Default: mean.binaryproto.")] = None,
-    output_option: OutputOption = None,
-) -> None:
-    """Write the mean image, for mean_file, and print each channel's mean, for mean_value.
+@_data
+@click.argument("output", required=False, help="Default: mean.binaryproto.")
+@_output_flag
+def mean(data: str, output: str | None, output_flag: str | None) -> None:
+    """Write the mean image, and print each channel's mean.
+
+    The image is for mean_file, and the numbers are for mean_value.
 
     \b
     Example:
       hpcdl data mean train_lmdb --output mean.binaryproto
     """
+    from hpcdl.config import urls
     from hpcdl.data.survey import source_of, write_mean
 
-    target = _output(output, output_option, "mean.binaryproto")
+    target = urls.resolve(_one_output(output, output_flag) or "mean.binaryproto")
     image = write_mean(source_of(data), target)
     note(f"wrote {target}")
     for value in image.mean(axis=(1, 2)):
@@ -160,11 +141,10 @@ def mean(
 
 
 @command.command()
-def info(
-    data: Data,
-    test: Annotated[bool, typer.Option("--test", help="A known set's test half.")] = False,
-    as_json: Json = False,
-) -> None:
+@_data
+@click.option("--test", is_flag=True, help="A known set's test half.")
+@options.as_json
+def info(data: str, test: bool, as_json: bool) -> None:
     """Show a data set's format, size, shapes and labels.
 
     \b
@@ -189,45 +169,33 @@ def info(
 
 
 @command.command()
-def dictionary(
-    data: Annotated[str, typer.Argument(help="Training text: 'label<TAB>text' lines, or parts.")],
-    size: Annotated[int, typer.Option(min=3, help="The Embed layer's input_dim.")] = 20_000,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", help="A folder. Default: beside the text.")
-    ] = None,
-) -> None:
+@click.argument("data", help="Training text: 'label<TAB>text' lines, or parts.")
+@click.option(
+    "--size",
+    type=click.IntRange(3),
+    default=20_000,
+    metavar="N",
+    help="The Embed layer's input_dim.",
+)
+@click.option("--output", "-o", metavar="DIR", help="Default: beside the text.")
+def dictionary(data: str, size: int, output: str | None) -> None:
     """Write dictionary.txt and labels.txt for text classification.
 
     \b
     Example:
       hpcdl data dictionary reviews/train.tsv
     """
-    from hpcdl.config import urls
-    from hpcdl.config.datasets import DICTIONARY_FILE, LABELS_FILE
-    from hpcdl.config.layouts import find_layout
-    from hpcdl.data.scratch import local_file
-    from hpcdl.data.text import write_dictionary
+    from hpcdl.api.data import make_dictionary
 
-    source = urls.resolve(data)
-    folder = urls.resolve(output) if output else urls.parent_of(source)
-    targets = f"{folder}/{DICTIONARY_FILE}", f"{folder}/{LABELS_FILE}"
-    for target in filter(urls.exists, targets):
-        raise InputError(
-            f"{target} already exists, and trained weights may depend on it. "
-            "Remove it, or choose another --output."
-        )
-    words, labels = write_dictionary(map(local_file, find_layout(source).parts), *targets, size)
-    print(f"{targets[0]}: {words:,} words\n{targets[1]}: {len(labels):,} labels")
+    made = make_dictionary(data, output, size=size)
+    print(f"{made.words_file}: {made.words:,} words")
+    print(f"{made.labels_file}: {len(made.labels):,} labels")
 
 
-def _output(argument: str | None, option: str | None, default: str | None = None) -> str:
-    from hpcdl.config import urls
-
-    if argument and option:
+def _one_output(argument: str | None, flag: str | None) -> str | None:
+    if argument and flag:
         raise InputError("the output is given twice, as an argument and as --output. Keep one.")
-    if not (location := argument or option or default):
-        raise InputError("say where to write: add --output FOLDER.")
-    return urls.resolve(location)
+    return argument or flag
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

@@ -2,50 +2,52 @@
 
 import json
 import re
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.log import warn
-from hpcdl.cli.options import Json
+from hpcdl.cli import options
 from hpcdl.cli.tables import print_columns
 
 
+@click.command("inspect")
+@click.option(
+    "--model", required=True, metavar="NET", help="A prototxt, a bundled net, or my_pkg.nets:build."
+)
+@click.option("--phase", default="test", metavar="train|test", help="The phase to include.")
+@click.option(
+    "--stage", "stages", multiple=True, metavar="NAME", help="A stage to include; repeatable."
+)
+@click.option("--level", type=int, metavar="N", help="The level to include.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SIZES",
+    help="An input's shape, as data=64,3,32,32; repeatable.",
+)
+@options.as_json
 def command(
-    model: Annotated[str, typer.Option(help="A prototxt, a bundled net, or my_pkg.nets:build.")],
-    phase: Annotated[str, typer.Option(help="train or test.")] = "test",
-    stage: Annotated[list[str] | None, typer.Option(help="A stage to include; repeatable.")] = None,
-    level: Annotated[int | None, typer.Option(help="The level to include.")] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(help="An input's shape, as data=64,3,32,32; repeatable.")
-    ] = None,
-    as_json: Json = False,
+    model: str,
+    phase: str,
+    stages: tuple[str, ...],
+    level: int | None,
+    shapes: tuple[str, ...],
+    as_json: bool,
 ) -> None:
-    """Show a net's shapes, parameters and FLOPs. It needs no data.
+    """Show a net's shapes, parameters and FLOPs.
 
-    Example: hpcdl inspect --model alexnet
+    It needs no data.
+
+    \b
+    Example:
+      hpcdl inspect --model alexnet
     """
-    from hpcdl.config.caffe.net import NetState, describe, parse_phase
-    from hpcdl.config.training import model_source
+    from hpcdl.api.inspection import inspect_net
 
-    given = dict(map(_shape, shape or ()))
-    state = NetState(level=level, stage=stage or [])
-    source = model_source(model, parse_phase(phase, "--phase"), state)
-    if not source.factory:
-        describe(source)  # a bad file is refused before torch loads
-
-    from hpcdl.data.shapes import shapes_in_data
-    from hpcdl.nets.build import build_net
-    from hpcdl.nets.summary import summarize
-
-    device = "cpu" if source.factory else "meta"
-    net = build_net(source, shapes_in_data(source) | given, device=device)
-    for name in given.keys() - net.input_shapes.keys():
-        raise InputError(f"--shape {name}: the inputs are {', '.join(net.input_shapes)}. Name one.")
-    for text in net.warnings:
-        warn(text)
-    summary = summarize(net)
+    given = dict(map(_shape, shapes))
+    summary = inspect_net(model, phase, stages=stages, level=level, input_shapes=given)
     if as_json:
         print(json.dumps(summary))
     else:

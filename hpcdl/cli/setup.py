@@ -1,34 +1,34 @@
 """`hpcdl setup`: build the optional parts that pip cannot install by itself."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-command = typer.Typer(
-    no_args_is_help=True,
-    help="Build optional parts for this environment.\n\n\b\nExample:\n  hpcdl setup horovod",
-)
+
+@click.group("setup")
+def command() -> None:
+    """Build optional parts for this environment.
+
+    \b
+    Example:
+      hpcdl setup horovod
+    """
 
 
 @command.command()
-def horovod(
-    wheel_dir: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            file_okay=False,
-            help="Where wheels are kept for reuse. [default: ~/.cache/hpcdl/wheels]",
-        ),
-    ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Compile with -O1, for CI.")] = False,
-    rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Build even if Horovod works or a wheel is kept.")
-    ] = False,
-) -> None:
-    """Build Horovod against the installed torch and MPI, and check it on two ranks.
+@click.option(
+    "--wheel-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where wheels are kept for reuse. Default: ~/.cache/hpcdl/wheels.",
+)
+@click.option("--quick", is_flag=True, help="Compile with -O1, for CI.")
+@click.option("--rebuild", is_flag=True, help="Build even if Horovod works or a wheel is kept.")
+def horovod(wheel_dir: Path | None, quick: bool, rebuild: bool) -> None:
+    """Build Horovod against the installed torch and MPI.
 
-    It uses NCCL where torch has CUDA and nvcc is in PATH. Run it again after upgrading torch.
+    It uses NCCL where torch has CUDA and nvcc is in PATH, and checks the result on two ranks.
+    Run it again after upgrading torch.
 
     \b
     Example:

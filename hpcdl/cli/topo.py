@@ -1,22 +1,27 @@
+"""`hpcdl topo`"""
+
 import json
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+import click
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.log import warn
-from hpcdl.cli import options as o
+from hpcdl.cli import options
 
 
-def command(
-    source: Annotated[
-        Path | None, Option("--from", metavar="FILE", help="Saved output of nvidia-smi topo -m.")
-    ] = None,
-    pick: Annotated[int | None, Option(metavar="N", help="Choose the best N GPUs.")] = None,
-    as_json: o.Json = False,
-) -> None:
-    """Show how this node's GPUs are linked, and which belong together.
+@click.command("topo")
+@click.option(
+    "--from",
+    "source",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Saved output of nvidia-smi topo -m.",
+)
+@click.option("--pick", type=int, metavar="N", help="Choose the best N GPUs.")
+@options.as_json
+def command(source: Path | None, pick: int | None, as_json: bool) -> None:
+    """Show how this node's GPUs are linked, and pick the best.
 
     \b
     Example:

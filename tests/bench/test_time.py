@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from hpcdl.base.errors import InputError
-from hpcdl.cli.app import build_app
 from hpcdl.runs import snapshots
+from tests.cli.commands import in_process
 from tests.support import hpcdl
 from tests.train.harness import launch, new_run, output, train_here
 
@@ -21,8 +20,7 @@ def here(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("RANK", "0")
             patch.setenv("WORLD_SIZE", "1")
-            words = [command, *map(str, arguments)]
-            return CliRunner().invoke(build_app(command), words, catch_exceptions=False).stdout
+            return in_process(command, *arguments, catch_exceptions=False).stdout
 
     return run
 

@@ -1,33 +1,18 @@
-"""The help, the manual and shell completion keep up with the commands."""
+"""The help and the manual keep up with the commands."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import click
 import pytest
 from markdown_it import MarkdownIt
-from typer.main import get_command
-from typer.testing import CliRunner
 
-from hpcdl.cli.app import build_app
+from tests.cli.commands import COMMANDS, in_process
 from tests.support import ROOT
 
-APP = build_app()
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("labs/*.md"))]
-
-
-def walk(command, name):
-    yield name, command
-    for word, child in getattr(command, "commands", {}).items():
-        yield from walk(child, f"{name} {word}")
-
-
-COMMANDS = dict(walk(get_command(APP), "hpcdl"))
-LEAVES = {name: command for name, command in COMMANDS.items() if not hasattr(command, "commands")}
+LEAVES = {name: one for name, one in COMMANDS.items() if not isinstance(one, click.Group)}
 
 
 def flags_of(command):
@@ -36,7 +21,7 @@ def flags_of(command):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example_that_uses_real_flags(name):
-    result = CliRunner().invoke(APP, [*name.split()[1:], "--help"])
+    result = in_process(*name.split()[1:], "--help")
     assert result.exit_code == 0
     example = result.output.partition("Example:")[2].partition("\n\n")[0]
     assert f"{name} " in example.replace("\n", " ") + " "
@@ -44,6 +29,23 @@ def test_help_has_an_example_that_uses_real_flags(name):
         used = next(leaf for leaf in LEAVES if f"{line.strip()} ".startswith(f"{leaf} "))
         words = shlex.split(line.partition(" -- ")[0])
         assert {word for word in words if word.startswith("-")} <= flags_of(LEAVES[used])
+
+
+@pytest.mark.parametrize("group", sorted(COMMANDS.keys() - LEAVES.keys()))
+def test_a_group_alone_lists_each_command_with_its_whole_summary_on_one_line(group):
+    result = in_process(*group.split()[1:], terminal_width=78)  # as in 80 columns
+    assert result.exit_code == 2
+    rows = dict(row.split(None, 1) for row in result.stderr.split("Commands:\n")[1].splitlines())
+    assert list(rows) == COMMANDS[group].list_commands(None)
+    for word, summary in rows.items():
+        assert summary.endswith(".") and COMMANDS[f"{group} {word}"].help.startswith(summary), word
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("statsu", "status"), ("site lsit", "list")])
+def test_a_mistyped_command_gets_a_suggestion(typed, meant):
+    result = in_process(*typed.split())
+    assert result.exit_code == 2
+    assert f"Did you mean '{meant}'?" in result.stderr
 
 
 @pytest.mark.parametrize("name", LEAVES)
@@ -73,24 +75,3 @@ def test_relative_links_resolve(page):
         assert target.exists(), link.geturl()
         if link.fragment and target.suffix == ".md":
             assert link.fragment in anchors_in(target), link.geturl()
-
-
-COMPLETE = """
-eval "$(hpcdl --show-completion)"
-function=$(complete -p hpcdl | sed -E 's/.*-F ([^ ]+).*/\\1/')
-for line; do
-    read -ra COMP_WORDS <<<"$line"
-    COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
-    "$function" hpcdl
-    echo "${COMPREPLY[*]}"
-done
-"""
-
-
-def test_bash_completes_commands_and_flags(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    expected = {"hpcdl sub": "submit", "hpcdl data pa": "pack", "hpcdl submit --dry": "--dry-run"}
-    done = subprocess.run(
-        ["bash", "-c", COMPLETE, "bash", *expected], capture_output=True, text=True, check=True
-    )
-    assert done.stdout.splitlines() == list(expected.values()), done.stderr

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from hpcdl.api.reports import write_report as report
 from hpcdl.base.errors import InputError
-from hpcdl.cli.report import command as report
 from tests.dashboard.samples import add, append, make_run
 from tests.support import hpcdl
 

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from typer.testing import CliRunner
 
-from hpcdl.cli.app import build_app
 from hpcdl.config import urls
 from hpcdl.config.datasets import DataFiles, DataSource, with_data
 from hpcdl.data.feed import Feed
+from tests.cli.commands import in_process
 from tests.support import ROOT
 
 GOLDENS = ROOT / "tests/goldens/solver"
@@ -23,8 +22,7 @@ GOLDENS = ROOT / "tests/goldens/solver"
 
 def invoke(*arguments):
     """Run a command in this process. Its errors are raised."""
-    words = list(map(str, arguments))
-    result = CliRunner().invoke(build_app(words[0]), words, catch_exceptions=False)
+    result = in_process(*arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result
 

@@ -6,16 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from typer.testing import CliRunner
 
 import hpcdl
 from hpcdl.base.errors import InputError
-from hpcdl.cli.app import build_app
 from hpcdl.config.solver_files import read_solver
 from hpcdl.config.training import model_source
 from hpcdl.nets.build import build_net
 from hpcdl.nets.weight_files import read_solver_state, read_weights, write_weights
 from hpcdl.nets.weights import load_weights, save_weights
+from tests.cli.commands import in_process
 from tests.support import ROOT, SHARED
 
 CORPUS = SHARED / "caffe/corpus"
@@ -23,8 +22,7 @@ ADAM = ROOT / "tests/goldens/solver/adam"
 
 
 def run(*arguments):
-    app = build_app(arguments[0])
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = in_process(*arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

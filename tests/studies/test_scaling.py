@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from hpcdl.base.errors import InputError
-from hpcdl.cli.app import build_app
+from hpcdl.cli.app import app
 from hpcdl.studies.scaling import Point, plan_points
 
 LENET = ["--model", "lenet", "--iterations", "2", "--engine", "torch"]
@@ -19,8 +19,7 @@ def command(capfd):
 
     def run(*arguments, status=0):
         try:
-            build_app(arguments[0])([*map(str, arguments)], standalone_mode=False)
-            code = 0
+            code = app([*map(str, arguments)], standalone_mode=False) or 0
         except SystemExit as end:
             code = end.code
         printed = capfd.readouterr()

@@ -1,0 +1,66 @@
+"""Shell completion, in a real bash."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import hpcdl
+
+EXPECTED = {"hpcdl sub": "submit", "hpcdl data pa": "pack", "hpcdl submit --dry": "--dry-run"}
+COMPLETE = """
+function=$(complete -p hpcdl | sed -E 's/.*-F ([^ ]+).*/\\1/')
+compopt() { echo -n "$*"; }  # the real one works only while Tab is pressed
+for line; do
+    read -ra COMP_WORDS <<<"$line"
+    COMP_CWORD=$((${#COMP_WORDS[@]} - 1)) COMPREPLY=()
+    "$function" hpcdl
+    echo "${COMPREPLY[*]}"
+done
+"""
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path / "o'neil"))
+    monkeypatch.setenv("SHELL", "/bin/tcsh")  # the login shell is not the one in use
+    Path.home().mkdir()
+
+
+def completions(set_up, *lines):
+    command = ["bash", "-c", set_up + COMPLETE, "bash", *lines]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not done.stderr
+    return done.stdout.splitlines()
+
+
+def test_bash_completes_commands_and_flags_and_otherwise_files():
+    expected = EXPECTED | {"hpcdl inspect --model len": "-o default"}
+    assert completions('eval "$(hpcdl --show-completion)"', *expected) == list(expected.values())
+
+
+def test_installing_twice_adds_one_line_to_the_bashrc_and_keeps_the_rest():
+    Path("dotfile").write_bytes(b"# caf\xe9")
+    (Path.home() / ".bashrc").symlink_to(Path("dotfile").absolute())
+    set_up = "hpcdl --install-completion >/dev/null; " * 2 + "source ~/.bashrc"
+    assert completions(set_up, "hpcdl sub") == ["submit"]
+    [own, added] = Path("dotfile").read_bytes().splitlines()
+    assert own == b"# caf\xe9" and added.startswith(b"source ")
+
+
+@pytest.mark.parametrize(
+    ("shell", "line", "reply"),
+    [
+        ("bash", "hpcdl data pa", "pack"),
+        ("bash", "hpcdl init tu", ""),
+        ("zsh", "hpcdl data pa", "compadd -- pack"),
+        ("zsh", "hpcdl init ", "_files"),
+        ("fish", "hpcdl site ", "init\nlist\nshow"),
+    ],
+)
+def test_a_script_that_the_release_installed_still_gets_its_answer(shell, line, reply):
+    asked = {"COMP_WORDS": line, "COMP_CWORD": "2", "_TYPER_COMPLETE_ARGS": line}
+    assert hpcdl(env=asked | {"_HPCDL_COMPLETE": f"complete_{shell}"}).stdout == f"{reply}\n"
