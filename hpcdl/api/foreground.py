@@ -20,7 +20,10 @@ from hpcdl.runs.request import Request
 
 
 def run(
-    request: Request, *, check_nodes: bool = False, write_hosts: str | os.PathLike[str] | None = None
+    request: Request,
+    *,
+    check_nodes: bool = False,
+    write_hosts: str | os.PathLike[str] | None = None,
 ) -> Outcome:
     """With `check_nodes`, or more nodes than one asked for, there must be exactly that many."""
     if not request.command:
@@ -40,7 +43,7 @@ def train(request: Request, *, dashboard: bool = False) -> Outcome:
     """Under another launcher, such as torchrun, this process trains as one of its ranks."""
     if not request.solver:
         raise InputError("there is nothing to train. Give a solver.")
-    require_full_install("train")
+    require_full_install("`hpcdl train`")
     _refuse_queue_fields(request)
     request = checks.checked(request)
     if position := own_position(request):

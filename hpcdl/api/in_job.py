@@ -42,7 +42,9 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         else:
             witness = [sys.executable, "-m", recovery.__name__, str(run.path), str(lease.attempt)]
             console = own_console("prefixed", run)
-            end = run_attempt(run, job, part, lease, signals=signals, console=console, recovery=witness)
+            end = run_attempt(
+                run, job, part, lease, signals=signals, console=console, recovery=witness
+            )
         step, end = decide(end, History.of(run, saved_before), Limits.of(job))
         explanation = explain_end(end, run)
         advice = explanation.advice if step is Next.FINISH else "The job goes back in the queue."
@@ -59,5 +61,7 @@ def _slice(run: RunDir, job: Job) -> Slice:
         return slice_for_job(job)
     except HpcdlError as error:
         number = leases.take_lease(run).attempt
-        record_end(run, AttemptEnd(state="failed", cause="launch", detail=str(error), attempt=number))
+        record_end(
+            run, AttemptEnd(state="failed", cause="launch", detail=str(error), attempt=number)
+        )
         raise

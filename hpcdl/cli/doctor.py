@@ -1,10 +1,18 @@
+"""`hpcdl doctor`"""
+
 import json
 
+import click
+
 from hpcdl.base.errors import HpcdlError
-from hpcdl.cli import options as o
+from hpcdl.cli import options
+from hpcdl.cli.tables import print_columns
 
 
-def command(site: o.SiteName = None, as_json: o.Json = False) -> None:
+@click.command("doctor")
+@options.site
+@options.as_json
+def command(site: str | None, as_json: bool) -> None:
     """Check this machine. As a job, test every node's speed and links, and name a slow one.
 
     \b
@@ -12,9 +20,9 @@ def command(site: o.SiteName = None, as_json: o.Json = False) -> None:
       hpcdl doctor
       hpcdl submit --nodes 8 --cpu --time 10m --wait -- hpcdl doctor
     """
-    from hpcdl.rank.environment import launched_position
+    from hpcdl.api.ranks import own_position
 
-    position = launched_position()
+    position = own_position()
     if position and position.size > 1:
         _examine_allocation(as_json)
     else:
@@ -24,7 +32,6 @@ def command(site: o.SiteName = None, as_json: o.Json = False) -> None:
 def _examine_machine(site: str | None, as_json: bool) -> None:
     from dataclasses import asdict, astuple
 
-    from hpcdl.cli.tables import print_columns
     from hpcdl.monitor.doctor import examine
 
     findings = list(examine(site))
@@ -40,7 +47,6 @@ def _examine_allocation(as_json: bool) -> None:
     from dataclasses import asdict
 
     from hpcdl.bench.network import examine_ranks
-    from hpcdl.cli.tables import print_columns
     from hpcdl.engines.join import granted_gpus, joined
 
     with joined(gpus=granted_gpus() or 0) as engine:

@@ -1,6 +1,5 @@
 """Every metric of some runs, for other tools: CSV, and TensorBoard's event files."""
 
-from hpcdl.runs.summary import Summary, summary_or_blank
 import csv
 import json
 import re
@@ -13,10 +12,10 @@ from typing import Any
 from hpcdl.base.errors import InputError
 from hpcdl.base.files import replacing
 from hpcdl.dashboard.views import run_id
-from hpcdl.monitor.progress import record_of
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.metrics import PLACE_KEYS, finite
+from hpcdl.runs.summary import summary_or_blank
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff1d\uff0b\uff0d\uff20]")

@@ -1,6 +1,5 @@
 """The page, as one document that holds its style and scripts and may load nothing else."""
 
-from hpcdl.runs.summary import Summary, summary_or_blank
 import base64
 import hashlib
 import json
@@ -13,9 +12,9 @@ from jinja2 import Environment
 
 from hpcdl.dashboard.curves import History
 from hpcdl.dashboard.views import RunView, run_id
-from hpcdl.monitor.progress import record_of
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import summary_or_blank
 
 _SCRIPTS = ("dom.js", "charts.js", "panels.js", "main.js")
 

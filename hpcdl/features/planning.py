@@ -44,7 +44,13 @@ def plan_extraction(
     plan = _plan(solver, model, data, batch_size, overrides)
     names = _blob_names(blobs.split(",") if isinstance(blobs, str) else blobs, plan)
     files = find_weights(weights)
-    return Extraction(plan=plan, weights=files, blobs=names, output=_target(output, files), file_format=file_format)
+    return Extraction(
+        plan=plan,
+        weights=files,
+        blobs=names,
+        output=_target(output, files),
+        file_format=file_format,
+    )
 
 
 def _plan(

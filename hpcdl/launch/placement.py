@@ -7,7 +7,6 @@ from hpcdl.base.log import warn
 from hpcdl.base.units import counted
 from hpcdl.schedulers.base import Host
 
-
 ALL_GPUS = -1
 
 

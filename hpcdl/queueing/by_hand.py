@@ -57,7 +57,9 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
             submissions.clear_for_new_start(run)
             write_text(run.script, render_script(job, run))
             record = submissions.begin_submission(run, scheduler.name)
-            record.job_id = own_id and (own_id if run == folder else scheduler.sibling_id(own_id, index))
+            record.job_id = own_id and (
+                own_id if run == folder else scheduler.sibling_id(own_id, index)
+            )
             submissions.write_submission(run, record)
             write_job(run, job)
     if folder not in jobs:

@@ -11,11 +11,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.hostlist import expand_node_list
 from hpcdl.base.log import note, warn
 from hpcdl.config.urls import refuse_credentials
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, check_word
-from hpcdl.base.hostlist import expand_node_list
 from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20

@@ -10,18 +10,17 @@ from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
 from hpcdl.launch.engine import settle_engine
 from hpcdl.queueing import checks
+from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
 from hpcdl.queueing.sweep import at_point, sweep_points
 from hpcdl.queueing.training import plan_for, solver_asks_for_gpu
-from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
-from hpcdl.schedulers.registry import scheduler_named
-from hpcdl.runs.request import flag_of
 from hpcdl.runs.catalog import find_all
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import TRAINER, Job
-from hpcdl.runs.request import Request
+from hpcdl.runs.request import Request, flag_of
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site
 from hpcdl.sites.profile import Site
 
@@ -103,7 +102,9 @@ def _with_default_work(request: Request) -> Request:
         f"There is no --solver, command or ./{_DEFAULT_SOLVER}, so this is a 15-minute job that "
         "times AlexNet, which needs no data."
     )
-    return replace(request, command=[_trainer_python(request), *_TIMING_JOB], time=request.time or "15m")
+    return replace(
+        request, command=[_trainer_python(request), *_TIMING_JOB], time=request.time or "15m"
+    )
 
 
 def _trainer_python(request: Request) -> str:

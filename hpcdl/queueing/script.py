@@ -1,6 +1,5 @@
 """Rendering the job script."""
 
-from hpcdl.queueing.launch_flags import command_line, launch_flags
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from hpcdl.base.quoting import quote
 from hpcdl.base.text import read_text
 from hpcdl.base.units import format_clock
 from hpcdl.launch.environment import KMP_AFFINITY
+from hpcdl.queueing.launch_flags import command_line, launch_flags
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
@@ -20,7 +20,12 @@ from hpcdl.sites.files import config_folders
 
 
 def render_script(
-    job: Job, run: RunDir, *, after_job_ids: Sequence[str] = (), array: Sequence[RunDir] = (), unwritten: Sequence[str] = (),
+    job: Job,
+    run: RunDir,
+    *,
+    after_job_ids: Sequence[str] = (),
+    array: Sequence[RunDir] = (),
+    unwritten: Sequence[str] = (),
 ) -> str:
     """With `array`, the script of a sweep: each element runs one of those runs' own scripts.
 

@@ -1,9 +1,7 @@
 """What hpcdl needs from a scheduler, and how its commands are run."""
 
-import re
-from hpcdl.base.timers import timers
-from hpcdl.rank.environment import Position
 import os
+import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
@@ -13,6 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.timers import timers
+from hpcdl.rank.environment import Position
 from hpcdl.runs.attempts import Cause, State
 from hpcdl.sites.profile import Site
 

@@ -1,16 +1,13 @@
 """IBM Spectrum LSF 10.1, from its documentation."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-from hpcdl.runs.attempts import Cause
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hpcdl.runs.attempts import State
+from hpcdl.runs.attempts import Cause, State
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,

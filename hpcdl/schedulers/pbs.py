@@ -1,17 +1,14 @@
 """PBS Pro and OpenPBS, from their documentation. Torque is a different dialect."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-from hpcdl.runs.attempts import Cause
 import json
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hpcdl.runs.attempts import State
+from hpcdl.runs.attempts import Cause, State
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,

@@ -1,9 +1,8 @@
 """Grid Engine: SGE, Son of Grid Engine, Univa."""
 
-import signal
-from hpcdl.schedulers.base import Stuck
 import os
 import re
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from hpcdl.schedulers.base import (
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Stuck,
     call,
     output_of,
 )

@@ -1,13 +1,12 @@
 """Settling which site, and so which scheduler, a command works with."""
 
-from hpcdl.schedulers.registry import current_allocation
 from pathlib import Path
 from typing import Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note, warn
 from hpcdl.schedulers.base import SchedulerError
-from hpcdl.schedulers.registry import detect_scheduler, scheduler_named
+from hpcdl.schedulers.registry import current_allocation, detect_scheduler, scheduler_named
 from hpcdl.sites.files import configured_site, generic_site, load_site
 from hpcdl.sites.profile import Site
 

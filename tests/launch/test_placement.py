@@ -5,12 +5,12 @@ import socket
 from pathlib import Path
 
 import pytest
+from hpcdl.launch.layout import apportion, fit_allocation
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.launch import network
-from hpcdl.launch.layout import apportion, fit_allocation
 from hpcdl.launch.node.cpus import Core, format_cpu_list, parse_cpu_list, read_cores, share_cores
 from hpcdl.launch.node.gpus import choose_gpus
 from hpcdl.launch.node.topology import parse_topology

@@ -1,6 +1,5 @@
 """Which of this node's GPUs the job uses, and in what order."""
 
-from hpcdl.schedulers.registry import SCHEDULERS
 import os
 import subprocess
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.topology import Topology, parse_topology
+from hpcdl.schedulers.registry import SCHEDULERS
 
 _IDLE_MIB = 512
 

@@ -11,6 +11,9 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.files import write_text
@@ -18,11 +21,8 @@ from hpcdl.launch import network
 from hpcdl.launch.channel import Channel, host_answers
 from hpcdl.launch.context import Context
 from hpcdl.launch.messages import Dismiss, Hello, Order, Report, Ticket
-from dataclasses import dataclass
-import msgspec
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
-from hpcdl.runs.directory import RunDir
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -61,7 +61,9 @@ class Connections:
 
     def of_rank(self, rank: int) -> int:
         nodes = self._slice.nodes
-        return rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
+        return (
+            rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
+        )
 
     def node_of(self, index: int) -> Node:
         return next(node for node in self._slice.nodes if self.of_rank(node.ranks[-1]) >= index)
@@ -73,7 +75,9 @@ class Connections:
         if soft < (needed := 2 * part.size + 256):  # a socket and a log for each rank
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
         far = [node for node in part.nodes if not network.is_this_host(node.host.name)]
-        addresses = network.own_addresses([node.host.name for node in far], context.job.site.interface)
+        addresses = network.own_addresses(
+            [node.host.name for node in far], context.job.site.interface
+        )
         self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
         self._listener.listen(1024)
         self._port = self._listener.getsockname()[1]
@@ -128,7 +132,10 @@ class Connections:
                 yield -1, LauncherOutput(text)
             elif descriptor == self._listener.fileno():
                 with suppress(OSError):
-                    connection, patience = self._listener.accept()[0], self._context.timers.dead_node
+                    connection, patience = (
+                        self._listener.accept()[0],
+                        self._context.timers.dead_node,
+                    )
                     self._strangers.append(Channel(connection, Report, patience))
             elif descriptor in strangers:
                 yield from self._admit(strangers[descriptor])
@@ -146,7 +153,9 @@ class Connections:
             return
         self._strangers.remove(channel)
         hello = messages[0] if messages else None
-        if not (isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))):
+        if not (
+            isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))
+        ):
             channel.socket.close()
             return
         index = hello.index

@@ -13,7 +13,13 @@ from hpcdl.launch.context import Context
 from hpcdl.launch.messages import BEFORE
 from hpcdl.launch.signals import SignalInbox, signal_name
 from hpcdl.launch.supervisor.connections import Connections, Event, LauncherOutput, Lost
-from hpcdl.launch.supervisor.failures import RankExit, blame_failure, blame_stall, last_error, main_stack
+from hpcdl.launch.supervisor.failures import (
+    RankExit,
+    blame_failure,
+    blame_stall,
+    last_error,
+    main_stack,
+)
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.launch.supervisor.rank_start import RankStart
 from hpcdl.launch.supervisor.stopping import Stopping

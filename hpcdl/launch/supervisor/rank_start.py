@@ -7,7 +7,14 @@ from pathlib import Path
 from hpcdl.base.errors import HpcdlError
 from hpcdl.launch.context import Context
 from hpcdl.launch.environment import NARROWING, job_variables, rank_variables_of, shared_environment
-from hpcdl.launch.messages import BEFORE, GpuOrder, NodePrepared, PrepareNode, SetEnvironment, StartRank
+from hpcdl.launch.messages import (
+    BEFORE,
+    GpuOrder,
+    NodePrepared,
+    PrepareNode,
+    SetEnvironment,
+    StartRank,
+)
 from hpcdl.launch.node.cpus import format_cpu_list
 from hpcdl.launch.supervisor.connections import Connections
 from hpcdl.launch.supervisor.output import Output
@@ -91,7 +98,9 @@ class RankStart:
         environment = self._variables | variables | self._job.request.env
         if channel := self._agents.channels.get(agent):
             cwd = self._slice.cwd
-            channel.send(StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus))
+            channel.send(
+                StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus)
+            )
 
     def _in_container(self, node_variables: dict[str, str]) -> list[str]:
         if not (image := self._job.request.container):

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from hpcdl.base.errors import EXIT_CONTINUE
-from hpcdl.launch.signals import signal_name
 from hpcdl.launch.context import Context
+from hpcdl.launch.signals import signal_name
 from hpcdl.runs.attempts import AttemptEnd, Cause, State
 
 RECORD_SECONDS = 1.0  # kept back from the walltime, to write the end record
@@ -73,7 +73,8 @@ class Stopping:
             cause=cause,
             signal=signal_name(self._received) if self._received else None,
             # After a signal from outside, ranks that had not yet set their handlers count too.
-            resumable=EXIT_CONTINUE in codes or (cause == "signal" and self._context.job.is_builtin),
+            resumable=EXIT_CONTINUE in codes
+            or (cause == "signal" and self._context.job.is_builtin),
         )
 
     def _ask(self, cause: Cause, number: int, reason: str) -> None:
