@@ -1,6 +1,5 @@
 """What a job script runs: one attempt from the run's record, and whatever is to follow it."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
 from hpcdl.runs.request import Request
 from hpcdl.runs.snapshots import newest_iteration
+from hpcdl.schedulers.variables import own_python
 
 
 def run_as_job(flags: Request, write_hosts: Path | None) -> int:
@@ -40,7 +40,7 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         elif unmet:
             end = replace(end, cause="dependency", detail=unmet)
         else:
-            witness = [sys.executable, "-m", recovery.__name__, str(run.path), str(lease.attempt)]
+            witness = [*own_python(), "-m", recovery.__name__, str(run.path), str(lease.attempt)]
             console = own_console("prefixed", run)
             end = run_attempt(
                 run, job, part, lease, signals=signals, console=console, recovery=witness

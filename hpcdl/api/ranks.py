@@ -37,14 +37,14 @@ def own_position(request: Request | None = None) -> Position | None:
 
 def claim_gpus(request: Request, position: Position) -> int | None:
     """How many GPUs this rank's node is to use; None leaves that to its launcher or solver."""
-    from hpcdl.launch.node.gpus import granted_gpus
+    from hpcdl.launch.node.gpus import GpuChoice, granted_gpus, installed_cards
 
     if (indices := parse_gpu_indices(request.gpu)) is not None:
         granted = granted_gpus()
         if granted is not None and max(indices) >= len(granted):
             raise InputError(f"--gpu {request.gpu}: only {len(granted)} GPU(s) were granted.")
         names = [str(index) if granted is None else granted[index] for index in indices]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        os.environ.update(GpuChoice(installed_cards()[0], names).variables())
         return len(names)
     return 0 if request.cpu else position.local_size if request.gpu else None
 

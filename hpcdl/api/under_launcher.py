@@ -43,7 +43,7 @@ def train_as_one_rank(request: Request, position: Position) -> Outcome:
 def _kept_run(request: Request, size: int) -> Iterator[RunDir]:
     """Does what the supervisor would, which is to hold the lease and record the end."""
     workers, supervised = size - request.servers, os.environ.get(environment.RUN_DIR)
-    if supervised and Path(request.run_dir or supervised).resolve() == Path(supervised):
+    if supervised and Path(request.run_dir or supervised).resolve() == Path(supervised).resolve():
         run = RunDir(Path(supervised))  # `submit -- hpcdl train`: that run is ours already
         write_job(run, replace(read_job(run), training=plan_for(request, workers, run)))
         yield run

@@ -21,6 +21,7 @@ class Timers(NamedTuple):
     late_record: float = 10.0
     scheduler_command: float = 120.0
     scheduler_outage: float = 600.0
+    walltime_poll: float = 60.0
 
 
 def timers() -> Timers:

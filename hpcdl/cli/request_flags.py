@@ -29,6 +29,7 @@ CLUSTER: Group = {
 }
 QUEUE: Group = {
     "mem": "10G | Memory per node.",
+    "time_min": "TIME | Accept a walltime as short as this, to start sooner.",
     "gpu_type": "The kind of GPU, as the site names it.",
     "queue": "The queue or partition.",
     "project": "The project or account to charge.",

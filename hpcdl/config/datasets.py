@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import absolute
 from hpcdl.config import urls
 from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
 
@@ -108,7 +109,7 @@ _SHIPPED_DATA = Path(__file__).resolve().parent.parent / "data"
 def data_home() -> Path:
     """Where `hpcdl data get` keeps data sets."""
     if chosen := os.environ.get("HPCDL_DATA"):
-        return Path(chosen).expanduser().absolute()
+        return absolute(Path(chosen).expanduser())
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "hpcdl/data"
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hpcdl.base.bundled import bundled
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import absolute
 
 
 def locate(name: str, beside: Path | None = None) -> Path | None:
@@ -11,7 +12,7 @@ def locate(name: str, beside: Path | None = None) -> Path | None:
     try:
         path = Path(name).expanduser()
         tried = [path] if beside is None else [path, beside.parent / path]
-        return next((item.absolute() for item in tried if item.exists()), None)
+        return next((absolute(item) for item in tried if item.exists()), None)
     except (OSError, RuntimeError):  # too long a name; ~nobody
         return None
 
@@ -31,12 +32,12 @@ def find_model(name: str, beside: Path | None = None) -> Path:
         offered |= {path.name: path, path.stem: path}
     # So that a copied model's solver, with its `net: lenet`, reads the copy that the user edits.
     if beside and name in offered and (copy := beside.parent / f"{name}.prototxt").is_file():
-        offered[name] = copy.absolute()
+        offered[name] = absolute(copy)
     return _find(name, beside, offered, "net")
 
 
 def _find(name: str, beside: Path | None, offered: dict[str, Path], what: str) -> Path:
-    for found in (locate(name), locate(name, beside and beside.absolute())):
+    for found in (locate(name), locate(name, beside and absolute(beside))):
         if found and not found.is_dir():  # a run or data folder may well be called `lenet`
             return found
     if name in offered:

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import working_folder
 from hpcdl.config import urls
 from hpcdl.config.caffe.layer_types import LOSS_TYPES, is_python_name
 from hpcdl.config.caffe.net import NetSource, NetState, Phase, describe, read_net
@@ -98,7 +99,7 @@ def model_source(
 ) -> NetSource:
     """`model` is a file, a bundled net's name, or `my_pkg.nets:build`."""
     if is_python_name(model) and not os.path.exists(model):
-        folder = beside.parent if beside else Path.cwd()
+        folder = beside.parent if beside else working_folder()
         return NetSource(path=str(folder), factory=model, phase=phase)
     return read_net(find_model(model, beside), phase, state)
 

@@ -10,10 +10,12 @@ from urllib.parse import unquote
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.log import warn
+from hpcdl.base.paths import absolute
 
 RETRY_WAITS_SECONDS = (0.5, 2.0, 8.0)
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_ONE_SLASH = re.compile(r"^(hdfs|viewfs):(?=/[^/])")  # as Hadoop prints its default file system
 _SECRET = re.compile(
     r"://[^/\s@:]*:[^/\s@]+@"
     r"|^(s3a?|gs|gcs)://[^/\s@:]+:\S+@"  # a secret key may hold a slash
@@ -41,6 +43,7 @@ def refuse_credentials(text: str) -> None:
 def resolve(location: str, folder: Path | None = None) -> str:
     """A URL, or an absolute path: tried from the working directory, then from `folder`."""
     refuse_credentials(location)
+    location = _ONE_SLASH.sub(r"\g<0>//", location)
     if is_url(location):
         return location.rstrip("/")
     if location.startswith("file:"):
@@ -48,7 +51,7 @@ def resolve(location: str, folder: Path | None = None) -> str:
     path = Path(os.path.expanduser(location))
     if folder is not None and not os.path.exists(path) and os.path.exists(folder / path):
         path = folder / path
-    return os.path.realpath(path) if ".." in path.parts else os.path.abspath(path)
+    return str(absolute(path))
 
 
 def name_of(location: str) -> str:

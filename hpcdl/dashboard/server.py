@@ -70,7 +70,7 @@ class Dashboard:
 @contextmanager
 def beside(run: RunDir) -> Iterator[None]:
     """Serve all runs, opened on this one, until the program that trains it ends."""
-    dashboard = Dashboard(catalog.known_runs, selected=[RunDir(run.path.resolve())])
+    dashboard = Dashboard(catalog.known_runs, selected=[run])
     threading.Thread(target=dashboard.serve, name="dashboard", daemon=True).start()
     note(f"Dashboard: {dashboard.url}\n{dashboard.tunnel_advice()}")
     yield

@@ -85,11 +85,13 @@ def _keep_to_loopback(host: str) -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     """Left to itself, TCPStore listens on every interface, even for a job on one node."""
-    ipv6 = ":" in host
+    is_open = not _is_loopback(host)
+    both = is_open and socket.has_dualstack_ipv6()  # a name may stand for either kind of address
     try:
         return socket.create_server(
-            (host if _is_loopback(host) else "", port),
-            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            ("" if is_open else host, port),
+            family=socket.AF_INET6 if both or ":" in host else socket.AF_INET,
+            dualstack_ipv6=both,
             backlog=socket.SOMAXCONN,
         )
     except OSError as error:

@@ -3,19 +3,22 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.paths import working_folder
 from hpcdl.base.units import parse_seconds
+from hpcdl.launch.clock import JobLimit
 from hpcdl.launch.node.gpus import count_gpus, granted_gpus
 from hpcdl.launch.placement import ALL_GPUS, Node, apportion, fit_allocation, lay_out, with_server
 from hpcdl.rank import environment as rank
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, parse_gpu_indices
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.base import Host, Scheduler
 from hpcdl.schedulers.hostfile import read_hostfile
-from hpcdl.schedulers.registry import LOCAL, current_allocation
+from hpcdl.schedulers.registry import LOCAL, current_allocation, scheduler_named
 from hpcdl.sites.profile import Site
 
 
@@ -27,10 +30,11 @@ class Slice:
     nodes: list[Node]
     gpu_indices: list[int] | None = None  # among those granted
     hide_gpus: bool = False  # the job asked for none, so those it can see are other jobs'
-    deadline: float | None = None
+    deadline: float | None = None  # as far as is known at the start
+    job_limit: JobLimit | None = None
     # As the job's set-up left them. A relative folder counts from each agent's.
-    cwd: str = field(default_factory=os.getcwd)
-    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    cwd: str = field(default_factory=lambda: str(working_folder()))
+    environment: Mapping[str, str] = field(default_factory=variables.after_set_up)
     hostfile: Path | None = None  # where to list the hosts, if not in the run directory
     launcher: list[str] | None = None  # given the ticket's path, it starts every node's agent
 
@@ -55,13 +59,17 @@ def slice_for_job(job: Job) -> Slice:
         nodes = lay_out(hosts, counts, cores=asked.cores, gpus=asked.gpus, slots_are_cores=False)
     else:
         nodes = _refitted(scheduler, site, hosts, asked.nodes, asked.ranks_per_node, asked.gpus)
-    return _slice(scheduler, nodes, job.request, hide_gpus=not asked.gpus, deadline=rank.deadline())
+    deadline, keeper = rank.deadline(), scheduler_named(site.scheduler)
+    if asked.seconds and not keeper.has_queue:  # only now, so that waiting for --after is left out
+        deadline = time.time() + asked.seconds
+    part = _slice(scheduler, nodes, job.request, hide_gpus=not asked.gpus, deadline=deadline)
+    return replace(part, job_limit=JobLimit(keeper, is_own_job=True, asked=asked.seconds))
 
 
 def slice_here(request: Request, site: Site, *, check_shape: bool = False) -> Slice:
     """For ranks that start now. With `check_shape`, there must be `request.nodes` hosts."""
     scheduler, hosts = _find_hosts(request.scheduler, request.hostfile, site)
-    gpus, per_node = _gpus(request, scheduler)
+    gpus, per_node = _gpus(request, site, scheduler)
     per_node = request.ranks_per_node or per_node
     if check_shape and not _has_shape(scheduler, hosts, request.nodes):
         nodes = _refitted(scheduler, site, hosts, request.nodes, per_node, gpus)
@@ -69,21 +77,21 @@ def slice_here(request: Request, site: Site, *, check_shape: bool = False) -> Sl
         counts = [per_node] * len(hosts)
         if request.hostfile and not request.ranks_per_node:
             counts = [host.slots or per_node for host in hosts]
+        elif gpus == ALL_GPUS and not request.ranks_per_node:  # `--gpus=6` may be 4 and 2
+            counts = [host.gpus or per_node for host in hosts]
         counts = apportion(request.ranks, counts) if request.ranks else counts
         slots_are_cores = request.cores is None and not request.hostfile
         nodes = lay_out(
             hosts, counts, cores=request.cores, gpus=gpus, slots_are_cores=slots_are_cores
         )
     hide_gpus = request.cpu or request.gpus == 0
-    return _slice(
-        scheduler, nodes, request, hide_gpus=hide_gpus, deadline=deadline_from_now(request)
-    )
+    deadline = deadline_from_now(request)
+    part = _slice(scheduler, nodes, request, hide_gpus=hide_gpus, deadline=deadline)
+    return replace(part, job_limit=JobLimit(current_allocation(request.scheduler)[0]))
 
 
 def deadline_from_now(request: Request) -> float | None:
-    """By --time, but no later than that of the job that we may be in."""
-    own = time.time() + parse_seconds(request.time, "--time") if request.time else None
-    return min(filter(None, [own, rank.deadline()]), default=None)
+    return time.time() + parse_seconds(request.time, "--time") if request.time else None
 
 
 def _slice(
@@ -110,7 +118,7 @@ def _find_hosts(name: str | None, hostfile: str | None, site: Site) -> tuple[Sch
     scheduler, hosts = current_allocation(name)
     if hostfile:
         listed = read_hostfile(Path(hostfile))
-        is_ours = {host.name for host in listed} <= {host.name for host in hosts}
+        is_ours = {host.login for host in listed} <= {host.name for host in hosts}
         return scheduler if is_ours and scheduler.can_start_on_some_hosts else LOCAL, listed
     if site.scheduler != scheduler.name:
         return scheduler, hosts
@@ -131,17 +139,17 @@ def _refitted(
     return fit_allocation(hosts, nodes=nodes, ranks_per_node=per_node, gpus=gpus, by_slots=by_slots)
 
 
-def _gpus(request: Request, scheduler: Scheduler) -> tuple[int, int]:
+def _gpus(request: Request, site: Site, scheduler: Scheduler) -> tuple[int, int]:
     """The GPUs to take on each node, and the ranks per node that go with them."""
     indices = parse_gpu_indices(request.gpu)
     if request.cpu or request.gpus is not None:
         return request.gpus or 0, len(indices or []) or request.gpus or 1
     # Where a scheduler has not said which GPUs are ours, those that we can see may be anyone's.
-    may_look = request.gpu or not scheduler.has_queue or granted_gpus() is not None
-    count = count_gpus() if may_look else 0
+    may_look = request.gpu or not scheduler.has_queue or granted_gpus(site.gpus.request) is not None
+    count = count_gpus(site.gpus.request) if may_look else 0
     if request.gpu and count <= max(indices or [0]):
         raise InputError(
-            f"--gpu {request.gpu}: this machine has {count} GPU(s) that CUDA can see. "
+            f"--gpu {request.gpu}: this machine has {count} GPU(s) that can be used. "
             "Choose among those, or leave the flag out to use the CPU."
         )
     return len(indices or []) or (ALL_GPUS if count else 0), len(indices or []) or count or 1

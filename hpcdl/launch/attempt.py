@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from hpcdl.base.timers import timers
 from hpcdl.launch.allocation import Slice
+from hpcdl.launch.clock import Clock
 from hpcdl.launch.console import Console
 from hpcdl.launch.context import Context
 from hpcdl.launch.signals import SignalInbox
@@ -37,11 +38,24 @@ def run_attempt(
 ) -> AttemptEnd:
     """The caller records the end. `recovery` is run on another node if this one goes down."""
 
+    clock = Clock(part.deadline, part.job_limit, longest_poll=timers().walltime_poll)
+    recorded = lease.deadline
+
+    def record_deadline() -> None:
+        nonlocal recorded
+        if (deadline := clock.deadline) != recorded:
+            leases.move_deadline(run, lease, recorded := deadline)
+
     def is_called_off() -> bool:
+        record_deadline()
         return not leases.renew(run, lease) or submissions.is_cancelled(run)
 
-    context = Context(run=run, job=job, slice=part, attempt=lease.attempt, timers=timers())
-    end = Supervisor(context, console).supervise(signals, is_called_off, recovery)
+    with clock.running():
+        record_deadline()
+        context = Context(
+            run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
+        )
+        end = Supervisor(context, console).supervise(signals, is_called_off, recovery)
     if end.state != "completed" and submissions.is_cancelled(run):
         end = AttemptEnd(
             state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable

@@ -1,9 +1,10 @@
 """Everything that the parts of one attempt are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hpcdl.base.timers import Timers
 from hpcdl.launch.allocation import Slice
+from hpcdl.launch.clock import Clock
 from hpcdl.rank.environment import GRACE
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
@@ -16,6 +17,7 @@ class Context:
     slice: Slice
     attempt: int
     timers: Timers
+    clock: Clock = field(default_factory=Clock)
 
     @property
     def grace_seconds(self) -> float | None:

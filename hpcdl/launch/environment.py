@@ -1,4 +1,4 @@
-"""The variables that a rank starts with."""
+"""What the supervisor adds to a rank's environment. schedulers/variables.py says what it inherits."""
 
 import sys
 from collections.abc import Mapping
@@ -7,23 +7,10 @@ from pathlib import Path
 from hpcdl.launch.context import Context
 from hpcdl.launch.placement import Node
 from hpcdl.rank import environment as rank_variables
-from hpcdl.schedulers.registry import SCHEDULERS
-
-# These describe one node or one task, so the first node's values must not reach the others.
-_NODE_LOCAL = (
-    *("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES"),
-    *("HOSTNAME", "TMPDIR", "OMPI_", "PMIX_", "PMI_", "SSH_"),
-    *(start for scheduler in SCHEDULERS.values() for start in scheduler.node_variables),
-)
-# With libgomp these leave the main thread, and every loader worker it forks, on one core.
-NARROWING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
+from hpcdl.runs.leases import lease_file
+from hpcdl.schedulers import variables as reach
 
 KMP_AFFINITY = "granularity=fine,compact,1,0"
-
-
-def shared_environment(base: Mapping[str, str]) -> dict[str, str]:
-    """What every node takes from the supervisor: the job's set-up ran only there."""
-    return {name: text for name, text in base.items() if not name.startswith(_NODE_LOCAL)}
 
 
 def job_variables(context: Context) -> dict[str, str]:
@@ -48,9 +35,11 @@ def job_variables(context: Context) -> dict[str, str]:
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if job.is_builtin:
         defaults |= _tuning()
+        variables |= reach.for_own_ranks(part.environment)
     variables |= {name: part.environment.get(name, value) for name, value in defaults.items()}
-    if part.deadline is not None:
-        variables[rank_variables.DEADLINE] = str(int(part.deadline))
+    first = "" if context.clock.deadline is None else str(int(context.clock.deadline))
+    variables |= {rank_variables.DEADLINE: first} if first else {}
+    variables[rank_variables.DEADLINE_FILE] = f"{first}:{lease_file(context.run, attempt)}"
     if context.grace_seconds is not None:
         variables[rank_variables.GRACE] = f"{context.grace_seconds:g}"
     return variables

@@ -36,6 +36,7 @@ class SetEnvironment(Message):
 class GpuOrder(Struct, kw_only=True):
     count: int  # 0: none. Negative: all that there are
     indices: list[int] | None = None  # among those granted
+    request: str = ""  # the site's directive for them
     find_granted: list[str] = []
     reverse_order: bool = False
     in_job: bool = False
@@ -90,6 +91,8 @@ class NodePrepared(Message, kw_only=True):
     environment: dict[str, str]
     cpus: list[list[int]] = []  # a list for each rank
     threads: list[int] = []
+    gpus: list[str] = []
+    container_flags: list[str] = []
     warnings: list[str] = []
 
 

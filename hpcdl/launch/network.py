@@ -1,5 +1,6 @@
 """Which address and interface the ranks of a node use to reach the others."""
 
+import ipaddress
 import os
 import socket
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def is_this_host(name: str) -> bool:
-    if name == "localhost" or name.startswith("127."):
+    if name in ("localhost", "::1") or name.startswith("127."):
         return True
     return name.partition(".")[0].lower() == os.uname().nodename.partition(".")[0].lower()
 
@@ -22,11 +23,21 @@ def own_addresses(peers: Sequence[str], interface: str | None) -> list[str]:
         return [LOOPBACK]
     if interface:
         return [address_of(interface)]
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((peers[0], 9))  # sends nothing: only asks the routing table
-        if not (address := probe.getsockname()[0]).startswith("127."):
-            return [address]
-    return [address for address in _interfaces() if not address.startswith("127.")] or [LOOPBACK]
+    with suppress(OSError):
+        # IPv4 first, where there are both: some MPIs have no other.
+        for family, *_, peer in sorted(socket.getaddrinfo(peers[0], 9, type=socket.SOCK_DGRAM)):
+            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(peer)  # sends nothing: only asks the routing table
+                if not _is_loopback(address := probe.getsockname()[0]):
+                    return [address]
+    outward = [address for address in _interfaces() if not _is_loopback(address)]
+    return [address for address in outward if ":" not in address] or outward or [LOOPBACK]
+
+
+def listen(addresses: Sequence[str]) -> socket.socket:
+    """On a free port. The addresses are of one family."""
+    own = addresses[0] if len(addresses) == 1 else ""
+    return socket.create_server((own, 0), family=_family(addresses[0]), backlog=1024)
 
 
 def address_of(interface: str) -> str:
@@ -35,8 +46,8 @@ def address_of(interface: str) -> str:
         if name == interface:
             return address
     raise HpcdlError(
-        f"{os.uname().nodename} has no interface {interface!r} with an IPv4 address, only "
-        f"{', '.join(interfaces.values())}. Correct 'interface' in the site profile."
+        f"{os.uname().nodename} has no interface {interface!r} with an address, only "
+        f"{', '.join(dict.fromkeys(interfaces.values()))}. Correct 'interface' in the site profile."
     )
 
 
@@ -45,17 +56,27 @@ def interface_of(address: str) -> str:
 
 
 def free_port(address: str) -> int:
-    with socket.socket() as probe:
+    with socket.socket(_family(address)) as probe:
         probe.bind((address, 0))
         return int(probe.getsockname()[1])
 
 
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
 def _interfaces() -> dict[str, str]:
+    """By address, IPv4 first. A link-local one means nothing to another node, and is left out."""
     import psutil
 
     return {
         entry.address: name
+        for family in (socket.AF_INET, socket.AF_INET6)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == socket.AF_INET
+        if entry.family == family and "%" not in entry.address
     }

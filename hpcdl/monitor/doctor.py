@@ -11,10 +11,11 @@ from typing import Literal
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.units import counted
 from hpcdl.launch.engine import find_mpirun, horovod_problem
-from hpcdl.launch.environment import NARROWING, intel_openmp
+from hpcdl.launch.environment import intel_openmp
 from hpcdl.launch.node import cpus, gpus
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site, require_scheduler
+from hpcdl.schedulers.variables import NARROWING
 
 _TORCH_FACTS = """
 import os, psutil, torch

@@ -14,6 +14,7 @@ import msgspec
 
 from hpcdl.base.errors import HpcdlError, reported_errors
 from hpcdl.base.files import write_text
+from hpcdl.base.paths import working_folder
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
@@ -27,7 +28,7 @@ class Unwritten(msgspec.Struct):
 
 def unwritten_lines(jobs: Mapping[RunDir, Job]) -> Iterator[str]:
     """JSON, with a line for each key of a record. No line can be taken for a directive."""
-    yield f'{{"asked_in": {json.dumps(os.getcwd())}, "jobs": {{'
+    yield f'{{"asked_in": {json.dumps(str(working_folder()))}, "jobs": {{'
     for number, (run, job) in enumerate(jobs.items(), 1):
         keys = msgspec.to_builtins(job).items()
         body = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in keys)
@@ -50,6 +51,7 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     for run in new:
         leases.require_free(run)
     os.chdir(unwritten.asked_in)
+    os.environ["PWD"] = unwritten.asked_in
     if first.request.stage:
         plan_stage(first.request.stage, first.request.command).copy(folder, first.request.command)
     for index, (run, job) in enumerate(jobs.items(), 1):

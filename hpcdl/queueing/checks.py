@@ -13,9 +13,12 @@ from msgspec.structs import replace
 from hpcdl.base.errors import InputError
 from hpcdl.base.hostlist import expand_node_list
 from hpcdl.base.log import note, warn
+from hpcdl.base.paths import absolute
+from hpcdl.base.units import counted
 from hpcdl.config.urls import refuse_credentials
+from hpcdl.queueing.preflight import computes
 from hpcdl.runs.record import Job
-from hpcdl.runs.request import Request, check_word
+from hpcdl.runs.request import Request, check_word, parse_gpu_indices
 from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
@@ -42,7 +45,7 @@ def with_absolute_paths(request: Request) -> Request:
             or (name == "conda" and "/" not in text)
         ):
             continue
-        path = Path(os.path.abspath(Path(text).expanduser()))
+        path = absolute(Path(text).expanduser())
         needed = path / "bin" / "activate" if name == "venv" else path
         if not needed.exists():
             raise InputError(f"--{name} {text}: there is no {needed}. Check the path.")
@@ -121,6 +124,17 @@ def _check_syntax(script: Path, *, is_our_python: bool) -> None:
         if is_our_python:
             raise InputError(message) from None
         warn(f"{message} (Unless its Python is newer than this one.)")
+
+
+def check_gpu_for_each_rank(job: Job) -> None:
+    """NCCL refuses two ranks on one GPU. A parameter server is not among `ranks_per_node`."""
+    ranks = job.resources.ranks_per_node
+    gpus = len(parse_gpu_indices(job.request.gpu) or []) or job.resources.gpus
+    if 0 < gpus < ranks and computes(job):
+        raise InputError(
+            f"{ranks} ranks per node cannot share {counted(gpus, 'GPU')}: each needs its own. "
+            f"Ask for {ranks} GPUs, or for {counted(gpus, 'rank')} per node."
+        )
 
 
 def check_modules(modules: list[str]) -> None:

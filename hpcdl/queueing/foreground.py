@@ -6,11 +6,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpcdl.base.paths import working_folder
 from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
 from hpcdl.launch.console import Console
 from hpcdl.launch.network import is_this_host
+from hpcdl.launch.node.gpus import count_gpus
+from hpcdl.launch.placement import ALL_GPUS
 from hpcdl.launch.signals import caught_signals
+from hpcdl.queueing.checks import check_gpu_for_each_rank
 from hpcdl.queueing.prepare import default_name, engine_for
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, record_end
@@ -25,7 +29,11 @@ from hpcdl.sites.profile import Site
 def plan_here(request: Request, *, check_shape: bool = False) -> tuple[Job, Slice]:
     site = site_here(request.site, request.scheduler)
     part = slice_here(request, site, check_shape=check_shape)
-    return record_for(request, site, part), part
+    job = record_for(request, site, part)
+    if part.nodes[0].gpus == ALL_GPUS and len(part.nodes) == 1:
+        job.resources.gpus = min(job.resources.gpus, count_gpus(site.gpus.request))
+    check_gpu_for_each_rank(job)
+    return job, part
 
 
 def record_for(request: Request, site: Site, part: Slice) -> Job:
@@ -38,7 +46,7 @@ def record_for(request: Request, site: Site, part: Slice) -> Job:
     return Job(
         name=request.name or default_name(request),
         command=request.command or [sys.executable, *TRAINER],
-        cwd=str(Path.cwd()),
+        cwd=str(working_folder()),
         engine=engine_for(request, Path.cwd()),
         request=replace(request, **shape),
         site=site,
@@ -79,4 +87,4 @@ def run_and_forget(job: Job, part: Slice, console: Console | None) -> AttemptEnd
 def shared_folder(part: Slice) -> "tempfile.TemporaryDirectory[str]":
     """Other nodes see the working folder, but not this one's /tmp."""
     is_local = all(is_this_host(host.name) for host in part.hosts)
-    return tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=None if is_local else Path.cwd())
+    return tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=None if is_local else working_folder())

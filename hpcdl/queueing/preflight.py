@@ -10,7 +10,7 @@ import msgspec
 from hpcdl.base.errors import EXIT_BAD_INPUT, HpcdlError, InputError
 from hpcdl.base.install import install_line, missing_packages
 from hpcdl.base.log import note, warn
-from hpcdl.runs.record import Job
+from hpcdl.runs.record import TRAINER, Job
 
 OWN_PYTHON = "python3"  # in an environment that the request names
 
@@ -43,7 +43,7 @@ def check_trainer(jobs: Sequence[Job], workers: int | None = None) -> None:
     """Raise InputError if hpcdl's own ranks could not run these jobs, which share one request."""
     first = jobs[0]
     is_ours = first.command[0] != OWN_PYTHON
-    if not (first.training or (_computes(first) and not is_ours)):
+    if not (first.training or (computes(first) and not is_ours)):
         return
     python = [first.python] if is_ours else _entered(first)
     plans = [(job.training, workers or job.resources.ranks) for job in jobs if job.training]
@@ -70,7 +70,7 @@ def check_trainer(jobs: Sequence[Job], workers: int | None = None) -> None:
 
 def trainer_shortfall(job: Job) -> str | None:
     """Why the Python that has only hpcdl-core cannot run this job."""
-    if not _computes(job) or job.request.has_own_environment or can_compute_here():
+    if not computes(job) or job.request.has_own_environment or can_compute_here():
         return None
     return (
         "the job's Python cannot train: it has only hpcdl-core. Name an environment that has all "
@@ -83,7 +83,10 @@ def note_skipped_checks(job: Job) -> None:
         note(f"hpcdl-core has no torch, so it skipped its checks of {_CHECKS}.")
 
 
-def _computes(job: Job) -> bool:
+def computes(job: Job) -> bool:
+    """Whether its ranks are hpcdl's own, and run a net."""
+    if job.command[1:3] in (TRAINER, ["-m", "hpcdl.bench"], ["-m", "hpcdl.features"]):
+        return True
     words = job.command[3:] if job.command[1:2] == ["-m"] else job.command[1:]
     return job.training is not None or (job.is_builtin and "".join(words[:1]) in _COMPUTING)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
+from hpcdl.base.paths import working_folder
 from hpcdl.launch.engine import settle_engine
 from hpcdl.queueing import checks
 from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
@@ -53,7 +54,7 @@ def prepare(request: Request) -> Prepared:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))
     request = replace(request, after=[str(run.path) for run in find_all(request.after)])
     stage = plan_stage(request.stage, request.command) if request.stage else None
-    cwd = stage.cwd if stage else Path.cwd()
+    cwd = stage.cwd if stage else working_folder()
     git = git_state(cwd)
     points = sweep_points(request)
     name = request.name or default_name(request)
@@ -61,6 +62,7 @@ def prepare(request: Request) -> Prepared:
     for point in points:
         label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
         job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
+        checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))
     return Prepared(name, jobs, stage)
 

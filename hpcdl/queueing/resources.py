@@ -32,6 +32,7 @@ def resolve_resources(request: Request, site: Site) -> Resources:
     for key in ("queue", "project", "qos"):
         check_word(f"the {key} of site {site.name}", getattr(found, key))
     _choose_cores(found, request, site)
+    _accept_less_time(found, request, site)
     _check_limits(found, site)
     _check_options(found, request, site)
     if scheduler_named(site.scheduler).has_queue:
@@ -71,6 +72,21 @@ def _choose_cores(found: Resources, request: Request, site: Site) -> None:
             )
 
 
+def _accept_less_time(found: Resources, request: Request, site: Site) -> None:
+    if request.time_min is None:
+        return
+    least, scheduler = (
+        parse_seconds(request.time_min, "--time-min"),
+        scheduler_named(site.scheduler),
+    )
+    if least > (found.seconds or 0):
+        raise InputError(f"--time-min {request.time_min} needs a --time that is at least as long.")
+    if scheduler.has_least_walltime:
+        found.least_seconds = least
+    else:
+        found.notes.append(f"--time-min has no effect: {site.scheduler} never shortens a job.")
+
+
 def _check_limits(found: Resources, site: Site) -> None:
     limits = site.queues.get(found.queue or "", QueueLimits())
     names = (found.queue or "").split(",")
@@ -90,7 +106,7 @@ def _check_limits(found: Resources, site: Site) -> None:
         ("--mem", found.memory_mib, memory and parse_mib(memory, place), format_mib),
         (
             "--time",
-            found.seconds,
+            found.least_seconds or found.seconds,
             limits.max_time and parse_seconds(limits.max_time, place),
             format_clock,
         ),

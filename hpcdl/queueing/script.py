@@ -15,6 +15,7 @@ from hpcdl.queueing.launch_flags import command_line, launch_flags
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
 
@@ -36,6 +37,7 @@ def render_script(
     site, request, resources = job.site, job.request, job.resources
     prefix = scheduler_named(site.scheduler).directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
+    _, libraries, python, *own_flags = variables.own_python()
     context: dict[str, Any] = {
         "job": job,
         "site": site,
@@ -58,6 +60,9 @@ def render_script(
         "threads": resources.cores and max(1, resources.cores // resources.ranks_per_node),
         "kmp_affinity": KMP_AFFINITY,
         "python_bin": str(Path(job.python).parent),
+        "own_libraries": libraries,
+        "own_flags": own_flags if job.python == python else ["-I"],
+        "ranks_libraries": variables.RANKS_LIBRARIES,
         "conda_base": _conda_base(),
         "command_line": command_line(job),
         "launch_flags": launch_flags(job),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.paths import absolute, working_folder
 from hpcdl.base.text import read_text
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import GitState
@@ -37,7 +38,7 @@ class Stage:
         flag, text = _split_flag(word)
         if not text.startswith(("/", "../")):
             return word
-        path = Path(os.path.abspath(text))
+        path = _located(text)
         if path in self.files:
             return flag + str(self.frozen(path, run))
         return flag + str(path) if text.startswith("../") else word
@@ -49,21 +50,25 @@ class Stage:
             target = self.frozen(file, run)
             target.parent.mkdir(parents=True, exist_ok=True)
             if file.is_dir():  # a link to a folder
-                target.symlink_to(file.resolve())
+                target.symlink_to(absolute(file.parent / file.readlink()))
             else:
                 shutil.copy2(file, target)
         # Data that the command names is usually ignored by git: link it rather than lose it.
         for _, text in map(_split_flag, command):
-            path = Path(os.path.abspath(text))
-            if os.path.exists(text) and not os.path.isabs(text) and Path.cwd() in path.parents:
-                target = self.frozen(self.cwd, run) / path.relative_to(Path.cwd())
+            path = _located(text)
+            if (
+                os.path.exists(text)
+                and not os.path.isabs(text)
+                and working_folder() in path.parents
+            ):
+                target = self.frozen(self.cwd, run) / path.relative_to(working_folder())
                 if not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
                     target.symlink_to(path)
 
 
 def plan_stage(paths: list[str], command: list[str]) -> Stage:
-    roots, cwd = [Path(os.path.abspath(Path(path).expanduser())) for path in paths], Path.cwd()
+    roots, cwd = [_located(Path(path).expanduser()) for path in paths], working_folder()
     files, size = {}, 0
     for root in roots:
         if not root.exists():
@@ -104,6 +109,11 @@ def git_state(folder: Path) -> GitState | None:
     if not commits or commits[0] == "(initial)":
         return None
     return GitState(commits[0], dirty=any(not line.startswith(b"#") for line in lines))
+
+
+def _located(path: str | Path) -> Path:
+    """With no link followed: the frozen copy keeps the names that the code uses."""
+    return Path(os.path.normpath(working_folder() / path))
 
 
 def _split_flag(word: str) -> tuple[str, str]:

@@ -63,6 +63,7 @@ def check_can_queue(job: Job) -> None:
     require_scheduler(job.site)
     if problem := checks.local_shortfall(job) or preflight.trainer_shortfall(job):
         raise InputError(problem)
+    checks.check_gpu_for_each_rank(job)
     checks.check_modules(job.request.modules)
 
 

@@ -1,5 +1,7 @@
 """A rank's environment: where the launcher and the program it starts meet."""
 
+import json
+import math
 import os
 import time
 from contextlib import suppress
@@ -7,10 +9,11 @@ from dataclasses import dataclass
 
 RUN_DIR = "HPCDL_RUN_DIR"
 DEADLINE = "HPCDL_DEADLINE"  # Unix time at which the job is killed
+DEADLINE_FILE = "HPCDL_DEADLINE_FILE"  # FIRST:PATH, where it is kept once it has moved from FIRST
 GRACE = "HPCDL_GRACE"  # seconds before the deadline at which to stop, if the user chose them
 ATTEMPT = "HPCDL_ATTEMPT"
 ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
-GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all in CUDA_VISIBLE_DEVICES; 0 means the CPU
+GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all of them visible; 0 means the CPU
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
 SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
@@ -58,8 +61,21 @@ def position_in(names: tuple[str, str, str, str]) -> Position | None:
     )
 
 
-def deadline() -> float | None:
-    return _number(DEADLINE)
+_REREAD_SECONDS = 10.0  # every rank does, on a shared file system
+_kept: dict[str, tuple[float, float | None]] = {}  # by path: when it was read, and what it said
+
+
+def deadline(*, fresh: bool = False) -> float | None:
+    """It moves when the job is suspended, or its limit is changed."""
+    first, _, path = os.environ.get(DEADLINE_FILE, "").partition(":")
+    if not path or first != os.environ.get(DEADLINE, ""):  # the user has set another
+        return _number(DEADLINE)
+    read_at, known = _kept.get(path, (-math.inf, _number(DEADLINE)))
+    if fresh or time.monotonic() - read_at > _REREAD_SECONDS:
+        with suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
+            known = json.load(file)["deadline"]
+        _kept[path] = time.monotonic(), known
+    return known
 
 
 def grace_seconds() -> float | None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.paths import absolute
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
 from hpcdl.runs.submissions import read_submission
@@ -16,7 +17,7 @@ from hpcdl.runs.summary import read_summary
 
 
 def runs_folder() -> Path:
-    return Path(os.environ.get("HPCDL_RUNS") or "runs").expanduser().absolute()
+    return absolute(Path(os.environ.get("HPCDL_RUNS") or "runs").expanduser())
 
 
 def safe_name(name: str) -> str:
@@ -38,7 +39,7 @@ def new_run_path(name: str, *, reserve: bool) -> Path:
 def run_dir_for(chosen: str | None, name: str, *, reserve: bool) -> RunDir:
     """The one that the user chose with --run-dir, or else a new one."""
     if chosen:
-        return RunDir(Path(chosen).expanduser().resolve())
+        return RunDir(_as_first_named(Path(chosen).expanduser()))
     return RunDir(new_run_path(name, reserve=reserve))
 
 
@@ -59,8 +60,7 @@ def remember(run: RunDir) -> None:
     """Link the run under the user's home, so that its name and id work from any folder."""
     with suppress(OSError):  # a read-only home costs only that convenience
         _links_folder().mkdir(parents=True, exist_ok=True)
-        name = f"{safe_name(run.path.name)}-{zlib.crc32(os.fsencode(run.path)):08x}"
-        (_links_folder() / name).symlink_to(run.path)
+        _link_to(run.path.resolve()).symlink_to(run.path)
 
 
 def write_sweep(folder: RunDir, members: list[RunDir]) -> None:
@@ -78,7 +78,9 @@ def runs_in(folder: Path) -> list[RunDir]:
 
 def known_runs() -> list[RunDir]:
     """Those in the runs folder and those that this user started anywhere, oldest first."""
-    folders = {path.resolve() for top in (runs_folder(), _links_folder()) for path in top.glob("*")}
+    folders = {
+        _as_first_named(path) for top in (runs_folder(), _links_folder()) for path in top.glob("*")
+    }
     runs = set()
     for folder in folders:
         with suppress(HpcdlError, OSError):
@@ -90,7 +92,7 @@ def find_runs(word: str) -> list[RunDir]:
     """The run, or a sweep's runs, that a directory, name or job id stands for."""
     if word:
         for folder in (Path(word).expanduser(), runs_folder() / word):
-            if os.path.isdir(folder) and (runs := runs_in(folder.resolve())):
+            if os.path.isdir(folder) and (runs := runs_in(_as_first_named(folder))):
                 return runs
     names = {run: _names(run) for run in known_runs()}
     matches = [run for run in names if word in names[run]]
@@ -124,6 +126,20 @@ def _names(run: RunDir) -> set[str]:
             for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
                 names |= {job_id, re.split(r"\D", job_id)[0]}  # and its bare number
     return names
+
+
+def _as_first_named(folder: Path) -> Path:
+    """A run has one path, the one that its nodes know, by whatever links it is reached."""
+    real = Path(os.path.realpath(folder))
+    for top in (real, real.parent):  # a sweep is remembered as a whole
+        with suppress(OSError):
+            if (named := _link_to(top).readlink()).samefile(top):
+                return named / real.relative_to(top)
+    return absolute(folder.parent / folder.readlink() if os.path.islink(folder) else folder)
+
+
+def _link_to(real: Path) -> Path:
+    return _links_folder() / f"{safe_name(real.name)}-{zlib.crc32(os.fsencode(real)):08x}"
 
 
 def _links_folder() -> Path:

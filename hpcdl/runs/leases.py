@@ -6,10 +6,10 @@ Attempt N belongs to whoever creates leases/N.json. The holder touches the file 
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from hpcdl.base.errors import InputError
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.processes import pid_space, process_name
 from hpcdl.base.timers import timers
 from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
@@ -37,7 +37,7 @@ def attempts_started(run: RunDir) -> int:
 
 
 def newest_lease(run: RunDir) -> Lease | None:
-    return read_typed(_file(run, attempts_started(run)), Lease)
+    return read_typed(lease_file(run, attempts_started(run)), Lease)
 
 
 def looks_alive(run: RunDir, lease: Lease) -> bool:
@@ -80,7 +80,7 @@ def take_lease(
     )
     run.leases.mkdir(exist_ok=True)
     try:
-        write_json(_file(run, lease.attempt), asdict(lease), exclusive=True)
+        write_json(lease_file(run, lease.attempt), asdict(lease), exclusive=True)
     except FileExistsError:
         raise InputError(f"{run.path} is in use: another job has just started there.") from None
     if previous and not read_end(run, previous.attempt):
@@ -91,9 +91,15 @@ def take_lease(
 def renew(run: RunDir, lease: Lease) -> bool:
     """False if a later attempt has taken the run over, as after a long suspension."""
     with suppress(OSError):  # a hiccup of the file system is no reason to stop training
-        os.utime(_file(run, lease.attempt))
-        return not _file(run, lease.attempt + 1).exists()
+        os.utime(lease_file(run, lease.attempt))
+        return not lease_file(run, lease.attempt + 1).exists()
     return True
+
+
+def move_deadline(run: RunDir, lease: Lease, deadline: float | None) -> None:
+    """`status` and the ranks read it here."""
+    with suppress(HpcdlError):
+        write_json(lease_file(run, lease.attempt), asdict(replace(lease, deadline=deadline)))
 
 
 def vanished(run: RunDir, lease: Lease) -> AttemptEnd:
@@ -122,12 +128,12 @@ def _is_held(run: RunDir, lease: Lease) -> bool:
     return False
 
 
-def _file(run: RunDir, attempt: int) -> Path:
+def lease_file(run: RunDir, attempt: int) -> Path:
     return run.leases / f"{attempt}.json"
 
 
 def _touched_at(run: RunDir, lease: Lease) -> float:
-    with _file(run, lease.attempt).open() as file:  # opening makes NFS ask the server
+    with lease_file(run, lease.attempt).open() as file:  # opening makes NFS ask the server
         return os.fstat(file.fileno()).st_mtime
 
 

@@ -24,6 +24,7 @@ class Resources(Struct, kw_only=True):
     gpus: int = 0
     memory_mib: int | None = None
     seconds: int | None = None
+    least_seconds: int | None = None  # the scheduler may grant anything from this to `seconds`
     queue: str | None = None
     project: str | None = None
     qos: str | None = None

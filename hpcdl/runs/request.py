@@ -50,6 +50,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     ranks_per_node: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
     ranks: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None  # on all nodes together
     time: str | None = None
+    time_min: str | None = None
     hostfile: str | None = None
 
     name: str | None = None
@@ -106,6 +107,8 @@ class Request(Struct, kw_only=True, omit_defaults=True):
             raise InputError("give either --conda or --venv, not both.")
         if self.time is not None:
             parse_seconds(self.time, "--time")
+        if self.time_min is not None:
+            parse_seconds(self.time_min, "--time-min")
         if self.mem is not None:
             parse_mib(self.mem, "--mem")
         self.stop_signal()

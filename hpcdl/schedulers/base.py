@@ -1,12 +1,12 @@
 """What hpcdl needs from a scheduler, and how its commands are run."""
 
-import os
 import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,10 +14,10 @@ from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.timers import timers
 from hpcdl.rank.environment import Position
 from hpcdl.runs.attempts import Cause, State
+from hpcdl.schedulers import job_ids as ids
+from hpcdl.schedulers import variables
 from hpcdl.sites.profile import Site
 
-# A job that inherited these from the shell that submitted it would take them for its own.
-_NOT_INHERITED = ("CUDA_VISIBLE_DEVICES", "HPCDL_DEADLINE", "HPCDL_GRACE")
 _KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
 
 
@@ -29,6 +29,21 @@ class SchedulerError(HpcdlError):
 class Host:
     name: str
     slots: int | None = None
+    gpus: int | None = None  # the job's, where the environment does not show them
+    user: str | None = None
+
+    @property
+    def login(self) -> str:
+        return f"{self.user}@{self.name}" if self.user else self.name
+
+
+@dataclass(frozen=True)
+class Walltime:
+    """A running job's limit, and what is known of how much of it is gone. In seconds."""
+
+    limit: float  # may be infinite
+    used: float = 0.0  # at least
+    started_at: float | None = None  # Unix time, where a suspension since then does not count
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,7 @@ class Scheduler(ABC):
 
     has_queue: ClassVar[bool] = True
     has_qos: ClassVar[bool] = False
+    has_least_walltime: ClassVar[bool] = False  # it can shorten a job in order to start it sooner
     can_exclude_hosts: ClassVar[bool] = True
     can_start_on_some_hosts: ClassVar[bool] = True  # of a job's, with `remote_starts`
     grants_slots: ClassVar[bool] = False  # and not nodes, so they may fall on any number of hosts
@@ -76,9 +92,9 @@ class Scheduler(ABC):
     deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
     harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
 
-    # The beginnings of variables' names.
-    job_variables: ClassVar[tuple[str, ...]] = ()  # which a new job must not inherit
-    node_variables: ClassVar[tuple[str, ...]] = ()  # which hold for one node or task only
+    # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
+    id_shape: ClassVar[str] = r"(\d+)"
+    id_sentences: ClassVar[tuple[str, ...]] = ()
 
     # For each cause, what the scheduler's logs and history say when it ends a job for that.
     end_marks: ClassVar[Mapping[Cause, str]] = {}
@@ -154,8 +170,18 @@ class Scheduler(ABC):
         """The same for all tasks that one launcher started in this job, and for no others."""
         return None
 
-    def granted_gpus(self) -> str | None:
-        """This job's GPUs on this node, where they are named in a way that CUDA does not read."""
+    def granted_gpus(self, installed: int, request: str) -> list[str] | None:
+        """This job's GPUs on this node, where they are named in a way that no driver reads.
+
+        `installed` is how many cards can be seen, and `request` the site's directive for them.
+        """
+        return None
+
+    def walltime_command(self) -> list[str] | None:
+        """Asks for the present limit of the job that this process runs in."""
+        return None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
         return None
 
     def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
@@ -174,20 +200,37 @@ class Scheduler(ABC):
         """Site profile keys, from questioning the live scheduler."""
         return {}
 
+    def _submitted_id(self, reply: subprocess.CompletedProcess[str]) -> str:
+        """Where a wrapper's own words leave any doubt, the newest that the scheduler lists."""
+        said = f"{reply.stdout}\n{reply.stderr}"
+        announced = ids.announced_ids(said, self.id_sentences)
+        if len(set(announced)) == 1:  # even if the wrapper went on to fail
+            return announced[0]
+        bare = [] if reply.returncode else ids.bare_ids(reply.stdout, self.id_shape)
+        likely = announced or sorted(bare, key=lambda one: not one.isdigit())
+        guesses = {*likely, *ids.bare_ids(said, self.id_shape)}
+        if not reply.returncode:
+            guesses.update(ids.labelled_ids(said, self.id_shape))
+        if len(guesses) > 1 or (guesses and not likely):
+            with suppress(SchedulerError):
+                names = {name: one for one in guesses for name in (self.task_id(one, 1), one)}
+                if known := [names[name] for name in self.query(list(names)) if name in names]:
+                    return max(known, key=lambda one: (ids.number_of(one), len(one)))
+        if not likely:
+            raise SchedulerError(self._refusal(reply))
+        return likely[-1]
+
     def _send(
         self, options: list[str], site: Site, script: Path | str
     ) -> subprocess.CompletedProcess[str]:
         """Run the submit program on a script file, or on a script's text."""
         extra = [item.format(project=site.project) for item in site.submit_arguments]
         command = [self.submit_program, *options, *extra]
-        if isinstance(script, Path) and not site.submit_on_stdin:
-            return call([*command, str(script)], environment=self._job_environment())
         text = script.read_text(encoding="utf-8") if isinstance(script, Path) else script
-        return call(command, stdin=text, environment=self._job_environment())
-
-    def _job_environment(self) -> dict[str, str]:
-        dropped = (*_NOT_INHERITED, *self.job_variables)
-        return {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
+        environment = variables.for_new_job(text)
+        if isinstance(script, Path) and not site.submit_on_stdin:
+            return call([*command, str(script)], environment=environment)
+        return call(command, stdin=text, environment=environment)
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
         said = " ".join(f"{reply.stdout} {reply.stderr}".split()) or f"exit {reply.returncode}"
@@ -204,7 +247,7 @@ def call(
         return subprocess.run(
             command,
             input=stdin,
-            env=environment,
+            env=variables.for_command(command[0]) if environment is None else environment,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -232,6 +275,6 @@ def merge_hosts(hosts: Iterable[Host]) -> list[Host]:
     merged: dict[str, Host] = {}
     for host in hosts:
         if earlier := merged.get(host.name):
-            host = Host(host.name, (earlier.slots or 1) + (host.slots or 1))
+            host = replace(earlier, slots=(earlier.slots or 1) + (host.slots or 1))
         merged[host.name] = host
     return list(merged.values())

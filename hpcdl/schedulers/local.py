@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.base import Host, QueueEntry, RemoteStart, Scheduler
 from hpcdl.sites.profile import Site
 
@@ -23,6 +24,7 @@ class Local(Scheduler):
         started = subprocess.run(
             ["bash", "-c", 'set -m; bash "$0" >/dev/null 2>&1 & echo $!', str(script)],
             stdin=subprocess.DEVNULL,
+            env=variables.for_new_job("", on_this_machine=True),
             capture_output=True,
             start_new_session=True,
             check=True,
@@ -45,7 +47,7 @@ class Local(Scheduler):
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         ssh = ["ssh", "-n", "-o", "BatchMode=yes"]
-        return [RemoteStart([*ssh, hosts[index].name], str(index), True) for index in remote]
+        return [RemoteStart([*ssh, hosts[index].login], str(index), True) for index in remote]
 
 
 def _is_job(pid: int) -> bool:

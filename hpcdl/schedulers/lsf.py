@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from hpcdl.schedulers.base import (
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Walltime,
     call,
     merge_hosts,
     output_of,
@@ -42,18 +44,14 @@ class Lsf(Scheduler):
     forbidden_in_paths = "\"'\\%$`"
     mpirun_remote_shell = "blaunch"
     open_mpi_component = "lsf"
-    node_variables = ("JSM_",)
+    id_sentences = (r"Job <(\d+)> is submitted",)
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
     }
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send([], site, script)
-        found = re.search(r"Job <(\d+)> is submitted", reply.stdout + reply.stderr)
-        if not found:
-            raise SchedulerError(self._refusal(reply))
-        return found[1]
+        return self._submitted_id(self._send([], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}[{index}]"
@@ -100,6 +98,21 @@ class Lsf(Scheduler):
     def own_job_id(self) -> str | None:
         job_id, index = os.environ.get("LSB_JOBID"), int(os.environ.get("LSB_JOBINDEX") or 0)
         return self.task_id(job_id, index) if job_id and index else job_id
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["bjobs", "-l", job_id] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        limits = re.search(r"(?m)^(.*)\bRUNLIMIT\b.*\n(.*)", reply)  # headings over their values
+        minutes = limits and re.match(r"\s*([\d.]+) min", limits[2][len(limits[1]) :])
+        starts = re.findall(r"(?m)^\w+ (\w+ +\d+ [\d:]{8})[ \d]*: (?:\[\d+\] )?[Ss]tarted", reply)
+        if not (minutes and starts):
+            return None
+        years = (time.localtime().tm_year - back for back in (0, 1))  # the reply has none
+        dates = (time.mktime(time.strptime(f"{y} {starts[-1]}", "%Y %b %d %X")) for y in years)
+        started = next(date for date in dates if date < time.time() + 86400)
+        return Walltime(60 * float(minutes[1]), started_at=started)
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         return [RemoteStart(["blaunch", hosts[index].name], str(index)) for index in remote]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from hpcdl.schedulers.base import (
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Walltime,
     call,
     output_of,
 )
@@ -35,7 +37,8 @@ class Pbs(Scheduler):
     open_mpi_component = "tm"
     can_exclude_hosts = False
     deletes_with_sigterm = True
-    node_variables = ("PBS_NODENUM",)
+    has_least_walltime = True
+    id_shape = r"(\d+(?:\[\])?(?:\.[A-Za-z](?:[\w.-]*\w)?)?)"
     end_marks: ClassVar[Mapping[Cause, str]] = {"walltime": "walltime"}
 
     def location(self) -> Path | None:
@@ -43,11 +46,7 @@ class Pbs(Scheduler):
         return folder if folder and (folder / "pbsnodes").exists() else None
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send([], site, script)
-        found = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout)
-        if reply.returncode or not found:
-            raise SchedulerError(self._refusal(reply))
-        return str(found[-1])
+        return self._submitted_id(self._send([], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return job_id.replace("[]", f"[{index}]")
@@ -81,6 +80,22 @@ class Pbs(Scheduler):
 
     def own_job_id(self) -> str | None:
         return os.environ.get("PBS_JOBID")
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["qstat", "-f", job_id] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        clocks = re.findall(r"(?m)^ +(\w+)\.walltime = (\d+):(\d+):(\d+)", reply)
+        seconds = {key: 3600 * int(h) + 60 * int(m) + int(s) for key, h, m, s in clocks}
+        if not (start := re.search(r"(?m)^ +stime = (.*)", reply)) or not seconds.get(
+            "Resource_List"
+        ):
+            return None
+        started = time.mktime(time.strptime(start[1].strip()))
+        return Walltime(
+            seconds["Resource_List"], seconds.get("resources_used", 0), started
+        )  # used lags
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these

@@ -1,15 +1,18 @@
 """Grid Engine: SGE, Son of Grid Engine, Univa."""
 
+import getpass
 import os
 import re
 import signal
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
-from hpcdl.schedulers import sge_discovery
+from hpcdl.schedulers import sge_discovery, sge_gpus
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -17,11 +20,15 @@ from hpcdl.schedulers.base import (
     Scheduler,
     SchedulerError,
     Stuck,
+    Walltime,
     call,
     output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
+
+# Whatever the site's or the user's sge_request files say.
+_A_BATCH_SCRIPT = ["-b", "n", "-C", "#$", "-sync", "n", "-now", "n"]
 
 
 class Sge(Scheduler):
@@ -34,8 +41,8 @@ class Sge(Scheduler):
     grants_slots = True
     books_job_resources_on_first_node = True
     harmless_signals = (signal.SIGUSR1,)  # the notice of a suspension
-    job_variables = ("PE_HOSTFILE",)
-    node_variables = ("SGE_HGR_", "SGE_JOB_SPOOL_DIR")
+    id_shape = r"(\d+)(?:\.\d+-\d+:\d+)?"
+    id_sentences = (r"Your job(?:-array)? (\d+)\S* \(.*\) has been submitted",)
 
     def location(self) -> Path | None:
         folder = super().location()  # PBS has a qsub too, but no qconf
@@ -43,17 +50,12 @@ class Sge(Scheduler):
 
     def verify(self, script: str, site: Site) -> None:
         # Plain qsub accepts a request that no queue can meet, and leaves it waiting for ever.
-        reply = self._send(["-w", "v"], site, script)
+        reply = self._send(["-w", "v", *_A_BATCH_SCRIPT], site, script)
         if reply.returncode:
             raise InputError(self._refusal(reply))
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send(["-terse"], site, script)
-        pattern = r"(?m)^(?:(\d+)(?:\.\d+-\d+:\d+)?\s*$|Your job(?:-array)? (\d+))"
-        found = re.findall(pattern, reply.stdout)
-        if reply.returncode or not found:
-            raise SchedulerError(self._refusal(reply))
-        return "".join(found[-1])
+        return self._submitted_id(self._send(["-terse", *_A_BATCH_SCRIPT], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}.{index}"
@@ -64,8 +66,9 @@ class Sge(Scheduler):
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         from xml.etree import ElementTree
 
+        everything = ["-u", getpass.getuser(), "-s", "prs"]  # whatever sge_qstat files say
         try:
-            listing = ElementTree.fromstring(output_of(["qstat", "-xml", "-g", "d"]))
+            listing = ElementTree.fromstring(output_of(["qstat", "-xml", "-g", "d", *everything]))
         except ElementTree.ParseError as error:
             raise SchedulerError(f"qstat's reply is not XML: {error}") from None
         if listing.tag != "job_info":
@@ -108,8 +111,21 @@ class Sge(Scheduler):
         job_id, task = os.environ.get("JOB_ID"), os.environ.get("SGE_TASK_ID", "")
         return self.task_id(job_id, int(task)) if job_id and task.isdigit() else job_id
 
-    def granted_gpus(self) -> str | None:
-        return os.environ.get("SGE_HGR_gpu")  # noqa: SIM112
+    def granted_gpus(self, installed: int, request: str) -> list[str] | None:
+        return sge_gpus.granted(installed, request)
+
+    def walltime_command(self) -> list[str] | None:
+        # Not qstat: it shows what qalter changed, but a running job keeps the limit that it got.
+        spool = os.environ.get("SGE_JOB_SPOOL_DIR")
+        return ["grep", "^h_rt=", f"{spool}/config"] if spool else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        with suppress(OSError, ValueError):
+            clock = reply.removeprefix("h_rt=").split(":")  # or seconds, or INFINITY
+            limit = sum(float(part.strip() or 0) * 60**n for n, part in enumerate(reversed(clock)))
+            started = Path(os.environ["SGE_JOB_SPOOL_DIR"], "config").stat().st_mtime
+            return Walltime(limit, used=time.time() - started) if limit else None  # suspended too
+        return None
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         return [

@@ -1,10 +1,13 @@
 """Slurm."""
 
 import getpass
+import math
 import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +20,7 @@ from hpcdl.schedulers.base import (
     QueueEntry,
     RemoteStart,
     Scheduler,
-    SchedulerError,
+    Walltime,
     call,
     output_of,
 )
@@ -32,6 +35,12 @@ _NATIVE_STATES: dict[State, str] = {
     "timeout": "TIMEOUT DEADLINE",
 }
 _STATES = {word: state for state, words in _NATIVE_STATES.items() for word in words.split()}
+_TIME = r"(?:\d+-)?(?:\d+:)?\d+:\d+"
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script's, salloc's shell's and the like
+_GPUS_NOT_BY_NODE = (
+    *("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_NTASKS_PER_GPU"),
+    "SLURM_TRES_PER_TASK",
+)
 
 
 class Slurm(Scheduler):
@@ -42,11 +51,10 @@ class Slurm(Scheduler):
     forbidden_in_paths = '"\\%'
     open_mpi_component = "slurm"
     has_qos = True
+    has_least_walltime = True
     can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's
-    job_variables = (
-        *("SBATCH_ARRAY", "SLURM_ARRAY", "SLURM_CPU", "SLURM_JOB", "SLURM_MEM", "SLURM_STEP"),
-    )
-    node_variables = ("SLURM_", "SLURMD_")
+    id_shape = r"(\d+(?:;[\w.-]*\w)?)"  # with its cluster, if one was chosen
+    id_sentences = (r"Submitted batch job (\d+)(?: on cluster ([\w.-]*\w))?",)
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "OUT_OF_MEMORY",
         "walltime": "TIMEOUT|TIME LIMIT",
@@ -67,32 +75,39 @@ class Slurm(Scheduler):
             raise InputError(self._refusal(reply))
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send(["--parsable"], site, script)
-        found = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", reply.stdout)
-        if reply.returncode or not found:
-            raise SchedulerError(self._refusal(reply))
-        return str(found[-1])
+        return self._submitted_id(self._send(["--parsable"], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
-        return f"{job_id}_{index}"
+        return re.sub(r"^\d+", rf"\g<0>_{index}", job_id)
+
+    def sibling_id(self, task_id: str, index: int) -> str:
+        return re.sub(r"^(\d+)(_\d+)?", rf"\1_{index}", task_id)
+
+    def dependency_id(self, job_id: str) -> str:
+        return job_id.partition(";")[0]
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         # By user, not by id: squeue fails on a forgotten id, and -r unfolds pending arrays.
         command = ["squeue", "-h", "-a", "-r", "-t", "all", "-u", getpass.getuser()]
         entries = {}
-        for line in output_of([*command, "-o", "%i|%T|%r"]).splitlines():
-            if line.count("|") >= 2:
-                job_id, native, reason = line.strip().split("|", 2)
-                reason = "" if reason == "None" else reason
-                entries[job_id] = QueueEntry(_STATES.get(native, "unknown"), native, reason)
+        for cluster in _by_cluster(job_ids) or [""]:
+            for line in output_of([*command, *_on(cluster), "-o", "%i|%T|%r"]).splitlines():
+                if line.count("|") >= 2:
+                    number, native, reason = line.strip().split("|", 2)
+                    reason = "" if reason == "None" else reason
+                    job_id = f"{number};{cluster}" if cluster else number
+                    entries[job_id] = QueueEntry(_STATES.get(native, "unknown"), native, reason)
         return entries
 
     def explain(self, job_id: str) -> str:
-        reply = call(["sacct", "-X", "-n", "-P", "-o", "State", "-j", job_id])
+        number, _, cluster = job_id.partition(";")
+        reply = call(["sacct", *_on(cluster), "-X", "-n", "-P", "-o", "State", "-j", number])
         return "" if reply.returncode else reply.stdout.strip()
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        output_of(["scancel", *job_ids], tolerating=["Invalid job id", "already complet"])
+        for cluster, numbers in _by_cluster(job_ids).items():
+            command = ["scancel", *_on(cluster), *numbers]
+            output_of(command, tolerating=["Invalid job id", "already complet"])
 
     def allocation(self) -> list[Host] | None:
         if not (nodes := os.environ.get("SLURM_JOB_NODELIST")):
@@ -104,7 +119,14 @@ class Slurm(Scheduler):
             cpus += [int(count)] * int(times or 1)
         if len(cpus) != len(names):
             cpus = [None] * len(names)
-        return [Host(name, slots) for name, slots in zip(names, cpus, strict=True)]
+        is_by_task = len(names) > 1 and any(name in os.environ for name in _GPUS_NOT_BY_NODE)
+        gpus = _gpus_by_host(os.environ.get("SLURM_JOB_ID", "")) if is_by_task else {}
+        hosts = [Host(name, slots, gpus.get(name)) for name, slots in zip(names, cpus, strict=True)]
+        # In `srun -N1 hpcdl run`, the job's other nodes are for other steps.
+        step = expand_node_list(os.environ.get("SLURM_STEP_NODELIST", ""))
+        is_task = int(os.environ.get("SLURM_STEP_ID", _SPECIAL_STEPS)) < _SPECIAL_STEPS
+        is_part = is_task and not _is_interactive()
+        return [host for host in hosts if is_part and host.name in step] or hosts
 
     def own_job_id(self) -> str | None:
         if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
@@ -114,14 +136,31 @@ class Slurm(Scheduler):
     def task_position(self) -> Position | None:
         # The batch shell has SLURM_PROCID too, but only a step has SLURM_STEP_NUM_TASKS.
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE")
-        return position_in(names)
+        position = position_in(names)
+        return position if position and position.size > 1 and not _is_interactive() else None
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["squeue", "-h", "-j", job_id, "-o", "%l|%M"] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        if not (found := re.search(rf"(?m)^\s*({_TIME}|UNLIMITED)\|({_TIME})\s*$", reply)):
+            return None
+        limit = math.inf if found[1] == "UNLIMITED" else _seconds(found[1])
+        return Walltime(limit, used=_seconds(found[2]))
 
     def launch_id(self) -> str | None:
         names = ("SLURM_JOB_ID", "SLURM_STEP_ID")
         return "-".join(os.environ[name] for name in names if name in os.environ) or None
 
     def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
-        return {"SRUN_CPUS_PER_TASK": str(min(host.slots or 1 for host in hosts))}
+        """Variables and not options, so that they reach the srun that mpirun calls too."""
+        cpus = str(min(host.slots or 1 for host in hosts))
+        # Without overlapping, a step waits for the shell's own step to end.
+        settings = {"SRUN_CPUS_PER_TASK": cpus, "SLURM_CPUS_PER_TASK": cpus, "SLURM_OVERLAP": "1"}
+        if gpus := min(host.gpus or 0 for host in hosts):
+            settings["SLURM_GPUS_PER_NODE"] = str(gpus)
+        return settings
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         """One step over every host, this one too, so that Slurm accounts for all the ranks."""
@@ -163,3 +202,39 @@ class Slurm(Scheduler):
                 "queue": default if default in with_gpus else with_gpus[0],
             }
         return found
+
+
+def _by_cluster(job_ids: Sequence[str]) -> dict[str, list[str]]:
+    numbers: dict[str, list[str]] = {}
+    for number, _, cluster in (job_id.partition(";") for job_id in job_ids):
+        numbers.setdefault(cluster, []).append(number)
+    return numbers
+
+
+def _on(cluster: str) -> list[str]:
+    return ["-M", cluster] if cluster else []
+
+
+def _seconds(time: str) -> int:
+    parts = reversed(re.split("[-:]", time))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+def _is_interactive() -> bool:
+    """Typed in the shell of `srun --pty`. The tasks of an srun typed there have no terminal."""
+    if "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
+        with suppress(OSError), open("/dev/tty"):
+            return True
+    return False
+
+
+@cache
+def _gpus_by_host(job_id: str) -> dict[str, int]:
+    details = call(["scontrol", "-d", "show", "job", job_id]).stdout
+    own = re.search(rf"(?ms)^JobId={job_id} .*?(?=^JobId=|\Z)", details)  # an array's id shows all
+    found = re.findall(r"(?m)^\s+Nodes=(\S+) .*GRES\S*?=(\S*)", own[0] if own else "")
+    return {
+        name: sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", gres)))
+        for nodes, gres in found
+        for name in expand_node_list(nodes)
+    }

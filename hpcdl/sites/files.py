@@ -7,6 +7,7 @@ from typing import Any
 from hpcdl.base.bundled import bundled
 from hpcdl.base.documents import Document, read_yaml
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import absolute
 from hpcdl.sites.profile import Site
 
 # Sections that are merged key by key; any other value replaces the one beneath it.
@@ -42,7 +43,7 @@ def configured_site(flag: str | None = None) -> Path | None:
     """The profile that the flag, the environment or a config folder chooses, if any does."""
     if choice := flag or os.environ.get("HPCDL_SITE"):
         if Path(choice).expanduser().is_file():
-            return Path(choice).expanduser().absolute()
+            return absolute(Path(choice).expanduser())
         if choice in (sites := named_sites()):
             return sites[choice]
         raise InputError(

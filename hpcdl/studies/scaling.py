@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.base.log import note, warn
+from hpcdl.base.paths import absolute
 from hpcdl.base.units import counted
 from hpcdl.bench.requests import Timing
 from hpcdl.launch.network import is_this_host
@@ -142,7 +143,7 @@ def read_study(word: str) -> tuple[Path, Study]:
     for folder in (Path(word).expanduser(), catalog.runs_folder() / word):
         if record := read_json(folder / _STUDY_FILE):
             try:
-                return folder.resolve(), msgspec.convert(record, Study)
+                return absolute(folder), msgspec.convert(record, Study)
             except msgspec.ValidationError as error:
                 raise HpcdlError(f"{folder / _STUDY_FILE} is damaged: {error}.") from None
     raise InputError(f"{word!r} is not a study: it has no {_STUDY_FILE}. Name the study's folder.")

@@ -1,7 +1,9 @@
 """When a rank wants to stop early: by the clock first, by signal second. No torch here."""
 
+import os
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -11,6 +13,7 @@ from hpcdl.rank import environment
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 # For the ranks to exit and the script to requeue: a twentieth of the walltime, within these.
 _MARGIN_SECONDS = (4.0, 60.0)
+_PAUSE_SECONDS = 2.0  # a step so much longer than the one before may hide a suspension
 
 
 class StopWatch:
@@ -20,10 +23,11 @@ class StopWatch:
         self.snapshot_seconds = 0.0
         self.step_seconds = 0.0
         self._signal: int | None = None
-        self._deadline = environment.deadline()
+        self._deadlines = deque([environment.deadline()], maxlen=5)
+        self._asked_at = time.monotonic()
+        self._earlier_step_seconds = 0.0
         self._grace_seconds = environment.grace_seconds()
-        seconds_left = self._deadline - time.time() if self._deadline else 0.0
-        self._margin_seconds = min(max(seconds_left / 20, _MARGIN_SECONDS[0]), _MARGIN_SECONDS[1])
+        self._began_at = time.time()
 
     @contextmanager
     def hearing_signals(self) -> Iterator["StopWatch"]:
@@ -44,15 +48,31 @@ class StopWatch:
     def is_due(self) -> bool:
         if self._signal is not None:
             return True
-        if self._deadline is None:
+        now = time.monotonic()
+        was_held_up = now - self._asked_at > self._earlier_step_seconds + _PAUSE_SECONDS
+        self._asked_at, self._earlier_step_seconds = now, self.step_seconds
+        if not self._is_near(environment.deadline()):
+            return False
+        if was_held_up and environment.DEADLINE_FILE in os.environ:
+            time.sleep(_PAUSE_SECONDS)  # the supervisor has woken too, and is to move the deadline
+        return self._is_near(environment.deadline(fresh=True))
+
+    def _is_near(self, deadline: float | None) -> bool:
+        self._deadlines.append(deadline)
+        if deadline is None:
             return False
         reserve = self._grace_seconds
         if reserve is None:  # twice: a periodic snapshot may still be on its way to the disk
-            reserve = self._margin_seconds + 2 * self.snapshot_seconds
+            least, most = _MARGIN_SECONDS
+            margin = min(max((deadline - self._began_at) / 20, least), most)
+            reserve = margin + 2 * self.snapshot_seconds
+        has_moved = len(set(self._deadlines)) > 1  # the step's time may then include a suspension
+        step_seconds = 0.0 if has_moved else self.step_seconds
         # Asked before a step: that one is taken anyway, and so is the next if the answer is no.
-        return time.time() + 2 * self.step_seconds + reserve >= self._deadline
+        return time.time() + 2 * step_seconds + reserve >= deadline
 
     def reason(self) -> str:
         if self._signal is not None:
             return signal.Signals(self._signal).name
-        return "the walltime is nearly over" if self.is_due() else "another rank was told to"
+        is_near = self._is_near(environment.deadline())
+        return "the walltime is nearly over" if is_near else "another rank was told to"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import absolute
 from hpcdl.base.text import read_text
 from hpcdl.config.caffe.layer_checks import check_settings, idle_fields
 from hpcdl.config.caffe.layer_types import DATA_TYPES, LOSS_TYPES, check_layer_type
@@ -74,7 +75,7 @@ class NetDescription:
 
 def read_net(path: Path, phase: Phase = "TEST", state: NetState | None = None) -> NetSource:
     text = read_text(path, "net file", max_bytes=MAX_PROTOTXT_BYTES)
-    return NetSource(path=str(path.absolute()), text=text, phase=phase, state=state or NetState())
+    return NetSource(path=str(absolute(path)), text=text, phase=phase, state=state or NetState())
 
 
 def describe(source: NetSource) -> NetDescription:

@@ -9,6 +9,7 @@ from hpcdl.launch import network
 from hpcdl.launch.messages import NodePrepared, PrepareNode
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import Core, allowed_cpus, read_cores, share_cores
+from hpcdl.launch.node.gpus import choose_gpus, hiding_gpus
 from hpcdl.rank import environment as rank_variables
 
 
@@ -22,30 +23,29 @@ def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepar
     )
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         node.environment[name] = os.environ.get(name, interface)
-    scratch = os.path.expandvars(order.scratch or os.environ.get("TMPDIR", "/tmp"))
+    temporary = os.environ.get("TMPDIR", "/tmp")
+    if not os.access(temporary, os.W_OK):  # a launcher has brought another node's
+        temporary = node.environment["TMPDIR"] = "/tmp"
+    scratch = os.path.expandvars(order.scratch or temporary)
     node.environment[rank_variables.SCRATCH] = os.environ.get(rank_variables.SCRATCH, scratch)
 
     near: list[set[int]] = [set()] * order.ranks
     if (gpus := order.gpus).count:
-        from hpcdl.launch.node.gpus import choose_gpus
-
         choice = choose_gpus(
             gpus.count,
             claims,
             indices=gpus.indices,
+            request=gpus.request,
             find_granted=gpus.find_granted,
             reverse_order=gpus.reverse_order,
             in_job=gpus.in_job,
         )
         node.warnings += choice.warnings
-        node.environment |= {
-            rank_variables.GPUS: str(len(choice.names)),
-            "CUDA_VISIBLE_DEVICES": ",".join(choice.names),
-            "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # nvidia-smi's
-        }
+        node.gpus, node.container_flags = choice.names, list(choice.vendor.container_flags)
+        node.environment |= choice.variables() | {rank_variables.GPUS: str(len(choice.names))}
         near = [choice.near_cpus[rank % len(choice.names)] for rank in range(order.ranks)]
     elif gpus.hide_others:
-        node.environment["CUDA_VISIBLE_DEVICES"] = ""
+        node.environment |= hiding_gpus()
 
     shares = _place(node, near, order, claims)
     node.cpus = [sorted(cpu for core in share for cpu in core.cpus) for share in shares]

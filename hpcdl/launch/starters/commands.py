@@ -1,18 +1,15 @@
 """The commands that put agents on the nodes: directly, by the scheduler, or by mpirun."""
 
 import shlex
-import sys
 from pathlib import Path
 
 from hpcdl.launch.context import Context
 from hpcdl.launch.network import is_this_host
 from hpcdl.launch.starters.mpirun import mpirun_prefix
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.launchers import remote_starts
 
 AGENT = ["-m", "hpcdl.launch.node.agent"]
-
-# What Python itself may need in order to start, where a launcher passes no environment.
-_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 
 
 def uses_mpirun(context: Context) -> bool:
@@ -23,17 +20,15 @@ def agent_commands(context: Context, ticket: Path, hostfile: Path) -> list[list[
     part = context.slice
     if part.launcher:
         return [[*part.launcher, str(ticket)]]
-    agent, hosts = [sys.executable, *AGENT, str(ticket)], part.hosts
+    agent, hosts = [*variables.own_python(), *AGENT, str(ticket)], part.hosts
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]
-    needs = [f"{name}={part.environment[name]}" for name in _FOR_PYTHON if name in part.environment]
-    far_agent = ["/usr/bin/env", *needs, *agent] if needs else agent
     if uses_mpirun(context):
         prefix, identity = mpirun_prefix(context, hostfile if remote else None)
-        return [[*prefix, *far_agent, identity]]
+        return [[*prefix, *agent, identity]]
 
     starts, commands = remote_starts(context.job.site, part.scheduler, hosts, remote), []
     for start in starts:
-        words = [*far_agent, start.identity]
+        words = [*agent, start.identity]
         commands.append([*start.prefix, *([shlex.join(words)] if start.through_shell else words)])
     if all(start.identity.isdigit() for start in starts):  # else one command covers every host
         commands += [[*agent, str(index)] for index in range(len(hosts)) if index not in remote]
@@ -42,4 +37,4 @@ def agent_commands(context: Context, ticket: Path, hostfile: Path) -> list[list[
 
 def launcher_environment(context: Context) -> dict[str, str]:
     part = context.slice
-    return {**part.environment, **part.scheduler.mpirun_environment(part.hosts)}
+    return variables.for_launcher(part.environment) | part.scheduler.mpirun_environment(part.hosts)

@@ -23,6 +23,7 @@ from hpcdl.launch.context import Context
 from hpcdl.launch.messages import Dismiss, Hello, Order, Report, Ticket
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
+from hpcdl.schedulers import variables
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -78,8 +79,8 @@ class Connections:
         addresses = network.own_addresses(
             [node.host.name for node in far], context.job.site.interface
         )
-        self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
-        self._listener.listen(1024)
+        self._listener.close()
+        self._listener = network.listen(addresses)
         self._port = self._listener.getsockname()[1]
         ticket = Ticket(
             addresses=addresses,
@@ -93,7 +94,7 @@ class Connections:
         with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(msgspec.to_builtins(ticket), file)
         hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
-        write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in part.nodes))
+        write_text(hostfile, "".join(f"{n.host.login}\n" * len(n.ranks) for n in part.nodes))
         for command in starters.agent_commands(context, self._ticket, hostfile):
             self._spawn(command)
 
@@ -108,7 +109,7 @@ class Connections:
                 stderr=self._output_writer,
                 # A launcher would answer a warning signal by killing the ranks. An agent
                 # stays in the job's process group, where the scheduler can suspend it.
-                start_new_session=command[1:3] != starters.AGENT,
+                start_new_session=command[:3] != variables.own_python()[:3],
             )
         except OSError as error:
             raise HpcdlError(f"cannot run the launcher {command[0]}: {error.strerror}.") from None

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.own_python import without_working_folder
 from hpcdl.launch.context import Context
-from hpcdl.launch.environment import NARROWING, job_variables, rank_variables_of, shared_environment
+from hpcdl.launch.environment import job_variables, rank_variables_of
 from hpcdl.launch.messages import (
     BEFORE,
     GpuOrder,
@@ -19,6 +20,7 @@ from hpcdl.launch.node.cpus import format_cpu_list
 from hpcdl.launch.supervisor.connections import Connections
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.rank.environment import RUN_DIR, SCRATCH, TERMINAL
+from hpcdl.schedulers import variables as reach
 
 
 class RankStart:
@@ -33,13 +35,15 @@ class RankStart:
 
     def prepare_nodes(self) -> None:
         part, site = self._slice, self._job.site
-        self._agents.broadcast(SetEnvironment(shared_environment(part.environment), [*NARROWING]))
+        shared = reach.for_other_nodes(part.environment)
+        self._agents.broadcast(SetEnvironment(shared, reach.not_for_ranks(shared)))
         hardware = [self._agents.hardware[lead] for lead in self._leads]
         for group, (lead, node) in enumerate(zip(self._leads, part.nodes, strict=True)):
             own = hardware[group]
             gpus = GpuOrder(
                 count=node.gpus,
                 indices=part.gpu_indices,
+                request=site.gpus.request,
                 find_granted=site.gpus.find_granted,
                 reverse_order=site.gpus.reverse_order,
                 in_job=part.scheduler.has_queue,
@@ -75,14 +79,15 @@ class RankStart:
             self._start_ranks()
 
     def _start_ranks(self) -> None:
+        job = self._job
+        program = without_working_folder(job.command) if job.is_builtin else job.command
         first = self._prepared[self._leads[0]]
         rendezvous = {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.port)}
         if width := self._output.terminal_width:
             rendezvous[TERMINAL] = str(width)
         for group, (lead, node) in enumerate(zip(self._leads, self._slice.nodes, strict=True)):
             prepared = self._prepared[lead]
-            gpus = prepared.environment.get("CUDA_VISIBLE_DEVICES")
-            command = self._in_container(prepared.environment) + self._job.command
+            gpus, command = ",".join(prepared.gpus), self._in_container(prepared) + program
             places = zip(node.ranks, prepared.cpus, prepared.threads, strict=True)
             for rank, cpus, threads in places:
                 variables = rank_variables_of(node, group, rank, threads, self._slice.environment)
@@ -96,21 +101,21 @@ class RankStart:
         self, agent: int, rank: int, command: list[str], variables: dict[str, str], cpus: list[int]
     ) -> None:
         environment = self._variables | variables | self._job.request.env
+        environment = reach.undoable(environment, self._slice.environment)
         if channel := self._agents.channels.get(agent):
             cwd = self._slice.cwd
             channel.send(
                 StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus)
             )
 
-    def _in_container(self, node_variables: dict[str, str]) -> list[str]:
+    def _in_container(self, node: NodePrepared) -> list[str]:
         if not (image := self._job.request.container):
             return []
         cwd, path = self._slice.cwd, self._slice.environment.get("PATH")
         found = (name for name in ("apptainer", "singularity") if shutil.which(name, path=path))
         if not (runtime := next(found, None)):
             raise HpcdlError("--container needs apptainer on the job's PATH. Try --module.")
-        folders = [cwd, self._variables[RUN_DIR], node_variables[SCRATCH]]
+        folders = [cwd, self._variables[RUN_DIR], node.environment[SCRATCH]]
         binds = [word for folder in dict.fromkeys(folders) for word in ("--bind", folder)]
-        gpus = ["--nv"] if node_variables.get("CUDA_VISIBLE_DEVICES") else []
         # Without --no-eval the container's start-up shell expands $(...) in variables.
-        return [runtime, "exec", "--no-eval", *gpus, *binds, "--pwd", cwd, image]
+        return [runtime, "exec", "--no-eval", *node.container_flags, *binds, "--pwd", cwd, image]

@@ -25,14 +25,17 @@ class Stopping:
         self._received: int | None = None
         self._sent: set[int] = set()
         self._last_signal_at = -math.inf
-        self._kill_at = (context.slice.deadline or math.inf) - RECORD_SECONDS
-        default = min(DEFAULT_GRACE_SECONDS, (self._kill_at - time.time()) / 4)
-        grace = default if context.grace_seconds is None else context.grace_seconds
-        self._warn_at = self._kill_at - grace if context.job.request.requeue else math.inf
+        self._kill_at = math.inf  # after a signal; the clock has its own
+        self._is_warned = not context.job.request.requeue
 
     def watch_clock(self) -> None:
-        if time.time() >= self._warn_at:
-            self._warn_at = math.inf
+        clock = self._context.clock
+        if self._is_warned or (deadline := clock.deadline) is None:
+            return
+        if (grace := self._context.grace_seconds) is None:
+            grace = min(DEFAULT_GRACE_SECONDS, (deadline - RECORD_SECONDS - clock.began_at) / 4)
+        if time.time() >= deadline - RECORD_SECONDS - grace:
+            self._is_warned = True
             self._ask("walltime", signal.SIGUSR1, "the walltime is nearly over")
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
@@ -56,7 +59,7 @@ class Stopping:
             self._kill_within(self._context.grace_seconds or self._context.timers.cancel_grace)
 
     def is_overdue(self) -> bool:
-        return time.time() >= self._kill_at
+        return time.time() >= min(self._kill_at, self._context.clock.kill_at - RECORD_SECONDS)
 
     def explains(self, code: int) -> bool:
         """A rank with no handler dies of our signal, while another may still be saving."""
@@ -66,7 +69,7 @@ class Stopping:
         """The record for ranks that all exited without failing, or that ran out of time."""
         if len(codes) == self._context.slice.size and not any(codes) and self.cause != "cancelled":
             return AttemptEnd(state="completed", cause="completed")
-        cause = self.cause or ("walltime" if self._context.slice.deadline else "stopped")
+        cause = self.cause or ("walltime" if self._context.clock.kill_at < math.inf else "stopped")
         state: State = "cancelled" if cause in ("cancelled", "signal") else "timeout"
         return AttemptEnd(
             state=state,
