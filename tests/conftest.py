@@ -27,8 +27,8 @@ SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_H
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("shared"):
-        require(SHARED.is_dir(), "needs the reference files in ../shared")
+    if item.get_closest_marker("shared") and not SHARED.is_dir():  # even in CI: nothing installs it
+        pytest.skip("reads other projects' files from ../shared, which is absent")
     if item.get_closest_marker("horovod"):
         installed = importlib.util.find_spec("horovod") and shutil.which("mpirun")
         require(installed, "needs Horovod: run `hpcdl setup horovod`")

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError
+from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError
 from hpcdl.base.log import note
 from hpcdl.launch.allocation import Slice, slice_for_job
 from hpcdl.launch.attempt import begin_attempt, run_attempt
@@ -25,6 +25,8 @@ from hpcdl.runs.snapshots import newest_iteration
 
 def run_as_job(flags: Request, write_hosts: Path | None) -> int:
     """The exit status for the job script: 75 asks it to put the job back in the queue."""
+    if not (flags.run_dir or flags.command):
+        raise InputError("--job needs the run's folder. Give --run-dir.")
     run = foreground.new_run_dir(flags)
     if flags.command and not run.exists():  # a script that brings flags and no record
         write_job(run, foreground.plan_here(flags)[0])

@@ -10,7 +10,7 @@ from hpcdl.cli import options
 @click.command("cancel")
 @options.runs
 def command(runs: tuple[str, ...]) -> None:
-    """Stop runs for good. Their snapshots stay, so `resume` can continue them.
+    """Stop runs for good. Their checkpoints stay, for `resume`.
 
     \b
     Example:

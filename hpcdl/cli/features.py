@@ -21,7 +21,7 @@ from hpcdl.cli import request_flags as request
 @click.option("--batch-size", type=options.POSITIVE, help="Per rank.")
 @request.flags("weights", "overrides", request.RANKS, required="weights")
 def command(blobs: str, **arguments: Any) -> None:
-    """Write blobs as JSON lines or Parquet: a row a sample, with its id and label.
+    """Write a net's blobs as JSON lines or Parquet. Each sample is a row, with its id and label.
 
     \b
     Example:

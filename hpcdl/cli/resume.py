@@ -16,7 +16,8 @@ from hpcdl.cli.endings import report_queued
 @options.wait
 @options.as_json
 def command(run: str, wait: bool, as_json: bool, **changes: Any) -> None:
-    """Queue a stopped or failed run again, from its newest snapshot, at the same global batch.
+    """Queue a stopped or failed run again. It goes on from its newest snapshot, at the
+    same global batch.
 
     \b
     Example:

@@ -25,7 +25,9 @@ from hpcdl.cli.endings import exit_with
 @click.option("--server", is_flag=True, help="Add a rank 0 beside them, as a parameter server.")
 @click.option("--job", is_flag=True, help="Called by the run's own job script.")
 def command(write_hosts: Path | None, server: bool, job: bool, **fields: Any) -> None:
-    """Start the ranks of a command now: in this allocation, on a hostfile, or on this machine.
+    """Start the ranks of a command now, on the hosts at hand.
+
+    Those are this allocation's, a hostfile's, or this machine.
 
     \b
     Example:

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 def command(
     study: str | None, min_efficiency: float, wait: bool, as_json: bool, **arguments: Any
 ) -> None:
-    """Time a net on more and more nodes, or predict how far it will scale. Needs no data.
+    """Time a net on more and more nodes, or predict it. No data is needed.
 
     \b
     Example:

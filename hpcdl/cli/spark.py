@@ -33,7 +33,7 @@ from hpcdl.cli.endings import exit_with
 @request.flags(request.NAMING, "env", "time", "stall_timeout")
 @click.option("--dry-run", is_flag=True, help="Print spark-submit's options.")
 def command(dry_run: bool, **arguments: Any) -> None:
-    """Run the ranks of a command in a Spark barrier stage, in the foreground.
+    """Run the ranks of a command on Spark's executors.
 
     \b
     Example:

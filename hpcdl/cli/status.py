@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @options.any_runs
 @options.as_json
 def command(runs: tuple[str, ...], as_json: bool) -> None:
-    """Show the state of runs, how far they have got and the time left.
+    """Show the state of runs, their progress and the time left.
 
     \b
     Example:

@@ -24,7 +24,7 @@ from hpcdl.cli.tables import print_columns
 @options.level
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:
-    """Give the accuracy and loss of trained weights, or of a snapshot, on the test data.
+    """Give the accuracy and loss of weights on the test data.
 
     \b
     Example:

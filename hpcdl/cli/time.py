@@ -26,7 +26,8 @@ from hpcdl.cli.tables import print_columns
 @click.option("--compare", is_flag=True, help="Time plain PyTorch, too.")
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:
-    """Time a training step (forward, backward, exchange, update) and each layer. Needs no data.
+    """Time a training step and each layer. A step is forward, backward, exchange and update.
+    No data is needed.
 
     \b
     Example:

@@ -47,7 +47,8 @@ def record_for(request: Request, site: Site, part: Slice) -> Job:
 
 
 def new_run_dir(request: Request) -> RunDir:
-    return catalog.run_dir_for(request.run_dir, request.name or default_name(request), reserve=True)
+    name = "" if request.run_dir else request.name or default_name(request)
+    return catalog.run_dir_for(request.run_dir, name, reserve=True)
 
 
 def open_run(run: RunDir, job: Job, part: Slice) -> leases.Lease:

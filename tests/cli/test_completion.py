@@ -12,7 +12,7 @@ from tests.support import hpcdl
 EXPECTED = {"hpcdl sub": "submit", "hpcdl data pa": "pack", "hpcdl submit --dry": "--dry-run"}
 COMPLETE = """
 function=$(complete -p hpcdl | sed -E 's/.*-F ([^ ]+).*/\\1/')
-compopt() { echo -n "$*"; }  # the real one works only while Tab is pressed
+compopt() { echo -n "$@"; }  # the real one works only while Tab is pressed
 for line; do
     read -ra COMP_WORDS <<<"$line"
     COMP_CWORD=$((${#COMP_WORDS[@]} - 1)) COMPREPLY=()

@@ -180,7 +180,7 @@ def test_flags_templates_and_dropped_directives():
     Path("site.yaml").write_text("scheduler: sge\ndrop_directives: [-notify]\ntemplate: mine.j2")
     script = render(site="site.yaml")
     assert "\nmine\n" in script
-    assert "-notify" not in script
+    assert "-notify" not in directives(script)
     Path("bad.j2").write_text("\n{% if %}")
     with pytest.raises(InputError, match=r"bad\.j2:2"):
         render(template="bad.j2")

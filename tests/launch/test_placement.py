@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 import pytest
-from hpcdl.launch.layout import apportion, fit_allocation
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from hpcdl.launch import network
 from hpcdl.launch.node.cpus import Core, format_cpu_list, parse_cpu_list, read_cores, share_cores
 from hpcdl.launch.node.gpus import choose_gpus
 from hpcdl.launch.node.topology import parse_topology
+from hpcdl.launch.placement import apportion, fit_allocation
 from hpcdl.launch.supervisor.failures import RankExit, blame_failure
 from hpcdl.schedulers.base import Host
 from tests.support import SHARED, hpcdl, hpcdl_json

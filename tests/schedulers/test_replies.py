@@ -8,13 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdl.base.errors import InputError
-from hpcdl.launch.allocation import launch_spec
+from hpcdl.base.hostlist import expand_node_list
+from hpcdl.base.timers import Timers
+from hpcdl.launch.allocation import slice_here
+from hpcdl.launch.context import Context
 from hpcdl.launch.starters.commands import agent_commands
+from hpcdl.queueing.foreground import record_for
+from hpcdl.runs.directory import RunDir
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host, SchedulerError
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.schedulers.registry import SCHEDULERS, current_allocation, detect_scheduler
-from hpcdl.schedulers.slurm import expand_node_list
 from hpcdl.sites.files import load_site
 from hpcdl.sites.profile import Site
 from tests.support import ROOT
@@ -133,8 +137,11 @@ def test_lsf_s_hosts_are_read_without_lsb_hosts(monkeypatch):
 
 def test_a_launch_node_gets_no_rank_and_jsrun_starts_the_rest(monkeypatch):
     monkeypatch.setenv("LSB_MCPU_HOSTS", "batch1 1 a 42 b 42 ")
-    site, request = load_site(ROOT / "docs/sites/summit.yaml"), Request(nodes=2, gpus=6)
-    spec = launch_spec(["true"], request, site, engine="torch", check_shape=True)
-    assert [spec.host_of(rank) for rank in (0, 11)] == ["a", "b"]
-    [command] = agent_commands(spec, Path("ticket"), Path("hosts"))
+    site = load_site(ROOT / "docs/sites/summit.yaml")
+    request = Request(command=["true"], nodes=2, gpus=6, engine="torch")
+    part = slice_here(request, site, check_shape=True)
+    assert [part.host_of(rank) for rank in (0, 11)] == ["a", "b"]
+    job = record_for(request, site, part)
+    context = Context(run=RunDir(Path.cwd()), job=job, slice=part, attempt=1, timers=Timers())
+    [command] = agent_commands(context, Path("ticket"), Path("hosts"))
     assert command[:3] == ["jsrun", "-n", "2"]
