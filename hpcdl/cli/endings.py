@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def report_queued(queued: Sequence[jobs.JobHandle], *, wait: bool, as_json: bool) -> None:
     first = queued[0]
-    reply: dict[str, Any] = {"run": str(first.run.path), "job_id": first.job_id, "state": "pending"}
+    reply: dict[str, Any] = {"run": str(first.run.path), "job_id": first.shown_id}
+    reply["state"] = "pending"
     if len(queued) > 1:
         reply["run"], reply["job_id"] = str(first.run.path.parent), first.array_id
         reply["runs"] = [str(one.run.path) for one in queued]

@@ -1,4 +1,4 @@
-"""What the supervisor adds to a rank's environment. schedulers/variables.py says what it inherits."""
+"""What the supervisor adds to a rank's environment. See schedulers/variables.py for the rest."""
 
 import sys
 from collections.abc import Mapping

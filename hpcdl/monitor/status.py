@@ -40,9 +40,14 @@ class Status:
         """That of the one job that holds all the runs of this run's sweep."""
         return self.job_id and scheduler_named(self.scheduler).array_id(self.job_id)
 
+    @property
+    def shown_id(self) -> str | None:
+        return self.job_id and scheduler_named(self.scheduler).shown_id(self.job_id)
+
     def to_json(self) -> dict[str, Any]:
         keys = ("name", "state", "job_id", "scheduler", "attempts")
-        return {"run": str(self.run.path), **{key: getattr(self, key) for key in keys}}
+        values = {key: getattr(self, key) for key in keys} | {"job_id": self.shown_id}
+        return {"run": str(self.run.path), **values}
 
 
 def statuses(runs: Sequence[RunDir]) -> list[Status]:

@@ -127,10 +127,11 @@ def _check_syntax(script: Path, *, is_our_python: bool) -> None:
 
 
 def check_gpu_for_each_rank(job: Job) -> None:
-    """NCCL refuses two ranks on one GPU. A parameter server is not among `ranks_per_node`."""
+    """Ranks that share a GPU lose NCCL. A parameter server is not among `ranks_per_node`."""
     ranks = job.resources.ranks_per_node
     gpus = len(parse_gpu_indices(job.request.gpu) or []) or job.resources.gpus
-    if 0 < gpus < ranks and computes(job):
+    waits = scheduler_named(job.site.scheduler).has_queue
+    if 0 < gpus < ranks and (job.training or (waits and computes(job))):
         raise InputError(
             f"{ranks} ranks per node cannot share {counted(gpus, 'GPU')}: each needs its own. "
             f"Ask for {ranks} GPUs, or for {counted(gpus, 'rank')} per node."

@@ -11,10 +11,7 @@ from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
 from hpcdl.launch.console import Console
 from hpcdl.launch.network import is_this_host
-from hpcdl.launch.node.gpus import count_gpus
-from hpcdl.launch.placement import ALL_GPUS
 from hpcdl.launch.signals import caught_signals
-from hpcdl.queueing.checks import check_gpu_for_each_rank
 from hpcdl.queueing.prepare import default_name, engine_for
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, record_end
@@ -29,11 +26,7 @@ from hpcdl.sites.profile import Site
 def plan_here(request: Request, *, check_shape: bool = False) -> tuple[Job, Slice]:
     site = site_here(request.site, request.scheduler)
     part = slice_here(request, site, check_shape=check_shape)
-    job = record_for(request, site, part)
-    if part.nodes[0].gpus == ALL_GPUS and len(part.nodes) == 1:
-        job.resources.gpus = min(job.resources.gpus, count_gpus(site.gpus.request))
-    check_gpu_for_each_rank(job)
-    return job, part
+    return record_for(request, site, part), part
 
 
 def record_for(request: Request, site: Site, part: Slice) -> Job:

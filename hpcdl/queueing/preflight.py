@@ -10,7 +10,7 @@ import msgspec
 from hpcdl.base.errors import EXIT_BAD_INPUT, HpcdlError, InputError
 from hpcdl.base.install import install_line, missing_packages
 from hpcdl.base.log import note, warn
-from hpcdl.runs.record import TRAINER, Job
+from hpcdl.runs.record import Job
 
 OWN_PYTHON = "python3"  # in an environment that the request names
 
@@ -85,8 +85,6 @@ def note_skipped_checks(job: Job) -> None:
 
 def computes(job: Job) -> bool:
     """Whether its ranks are hpcdl's own, and run a net."""
-    if job.command[1:3] in (TRAINER, ["-m", "hpcdl.bench"], ["-m", "hpcdl.features"]):
-        return True
     words = job.command[3:] if job.command[1:2] == ["-m"] else job.command[1:]
     return job.training is not None or (job.is_builtin and "".join(words[:1]) in _COMPUTING)
 

@@ -124,7 +124,11 @@ def _names(run: RunDir) -> set[str]:
         names.add(read_summary(run).name)
         if submission := read_submission(run):
             for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
-                names |= {job_id, re.split(r"\D", job_id)[0]}  # and its bare number
+                names |= {
+                    job_id,
+                    job_id.partition(";")[0],
+                    re.split(r"\D", job_id)[0],
+                }  # and its bare number
     return names
 
 

@@ -131,9 +131,13 @@ class Scheduler(ABC):
         """Another element of the same array."""
         return self.task_id(self.array_id(task_id), index)
 
+    def shown_id(self, job_id: str) -> str:
+        """As users type it, without whatever else `submit` put there to find the job again."""
+        return job_id
+
     def dependency_id(self, job_id: str) -> str:
         """What a job that is to wait for this one names."""
-        return job_id
+        return self.shown_id(job_id)
 
     @abstractmethod
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:

@@ -83,7 +83,7 @@ class Slurm(Scheduler):
     def sibling_id(self, task_id: str, index: int) -> str:
         return re.sub(r"^(\d+)(_\d+)?", rf"\1_{index}", task_id)
 
-    def dependency_id(self, job_id: str) -> str:
+    def shown_id(self, job_id: str) -> str:
         return job_id.partition(";")[0]
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:

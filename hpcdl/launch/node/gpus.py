@@ -89,8 +89,9 @@ def choose_gpus(
     if len(names) < wanted:
         seen = f"{vendor.listing[0]} lists" if granted is None else f"{vendor.variable} grants"
         raise HpcdlError(
-            f"the job needs {wanted} GPU(s) on {host}, but {vendor.runtime} cannot see them: {seen} "
-            f"{len(names)}. Check the node's driver and the site's GPU request, or use --cpu."
+            f"the job needs {wanted} GPU(s) on {host}, but {vendor.runtime} cannot see them: "
+            f"{seen} {len(names)}. Check the node's driver and the site's GPU request, "
+            "or use --cpu."
         )
     if must_guess:
         idle = [str(card.index) for card in cards if card.used_mib < _IDLE_MIB]
