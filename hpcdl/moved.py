@@ -29,7 +29,6 @@ HOMES = {
             "resume",
             "script",
             "stage",
-            "submit",
             "sweep",
             "training",
         )
@@ -46,6 +45,7 @@ HOMES = {
     "jobs.quoting": "base.quoting",
     "jobs.request": "runs.request",
     "jobs.resources": "queueing.resources runs.record",
+    "jobs.submit": "queueing.submit queueing.handover",
     "jobs.sites": "schedulers.site_choice",
     "jobs.spark": "api.spark",
     "jobs.status": "monitor.status",

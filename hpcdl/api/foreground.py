@@ -15,7 +15,7 @@ from hpcdl.base.log import note, warn
 from hpcdl.launch.console import own_console
 from hpcdl.launch.node.gpus import count_gpus
 from hpcdl.queueing import checks, foreground, preflight, training
-from hpcdl.queueing.submit import require_idle
+from hpcdl.queueing.handover import require_idle
 from hpcdl.runs.request import Request
 
 

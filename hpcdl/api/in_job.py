@@ -1,5 +1,7 @@
 """What a job script runs: one attempt from the run's record, and whatever is to follow it."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from hpcdl.launch.console import own_console
 from hpcdl.launch.policy import History, Limits, Next, decide
 from hpcdl.launch.signals import caught_signals
 from hpcdl.monitor.explanations import explain_end
+from hpcdl.monitor.lifecycle import reason_not_to_start
+from hpcdl.monitor.status import recorded_status
 from hpcdl.monitor.watch import unmet_dependency
 from hpcdl.queueing import foreground, recovery
 from hpcdl.queueing.launch_flags import with_launch_flags
@@ -20,21 +24,27 @@ from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
 from hpcdl.runs.request import Request
 from hpcdl.runs.snapshots import newest_iteration
-from hpcdl.schedulers.variables import own_python
+from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.variables import own_python, take_own_tag
 
 
 def run_as_job(flags: Request, write_hosts: Path | None) -> int:
     """The exit status for the job script: 75 asks it to put the job back in the queue."""
     if not (flags.run_dir or flags.command):
         raise InputError("--job needs the run's folder. Give --run-dir.")
-    run = foreground.new_run_dir(flags)
-    if flags.command and not run.exists():  # a script that brings flags and no record
+    run, tag = foreground.new_run_dir(flags), take_own_tag()
+    if flags.command and not run.exists() and not tag:  # a script that brings flags and no record
         write_job(run, foreground.plan_here(flags)[0])
     job = with_launch_flags(read_job(run), flags)
+    if (status := turned_away(run, job, tag)) is not None:
+        return status
     unmet = unmet_dependency(run, job.request.after)
+    if job.request.after and (status := turned_away(run, job, tag)) is not None:
+        return status
     part = replace(_slice(run, job), hostfile=write_hosts)
-    with caught_signals() as signals:
+    with caught_signals() as signals, run.held() as held:
         lease = begin_attempt(run, part)
+        sign_in(run, job, tag, lease)
         saved_before = newest_iteration(run)
         end = AttemptEnd(state="cancelled", cause="cancelled", attempt=lease.attempt)
         if submissions.is_cancelled(run):
@@ -47,14 +57,53 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
             end = run_attempt(
                 run, job, part, lease, signals=signals, console=console, recovery=witness
             )
-        step, end = decide(end, History.of(run, saved_before), Limits.of(job))
-        explanation = explain_end(end, run)
-        advice = explanation.advice if step is Next.FINISH else "The job goes back in the queue."
-        note(f"hpcdl: {explanation.summary} {advice}".strip())
-        if end.cause == "node_failure":
-            recovery.after_node_failure(run, step, end)
-        else:
-            record_end(run, end)
+        if not held.exists():
+            raise HpcdlError(f"{run.path} has been deleted, so its job has ended.")
+        if not (os.path.exists(run.path) and run.path.samefile(held.path)):
+            end = replace(end, detail=end.detail or "its run directory was renamed" * end.resumable)
+            record_end(held, end)  # the script could not find the run again
+            return 0 if end.state == "completed" else EXIT_FAILED
+        return conclude(run, job, end, saved_before)
+
+
+def turned_away(run: RunDir, job: Job, tag: str | None) -> int | None:
+    """The exit status for a job that must leave the run alone."""
+    status = recorded_status(run)
+    job_id = scheduler_named(job.site.scheduler).own_job_id()
+    if (reason := reason_not_to_start(status.facts, tag, job_id)) is None:
+        return None
+    note(f"hpcdl: job {job_id or os.getpid()} does nothing, because {reason}.")
+    return 0 if status.state == "completed" else EXIT_FAILED
+
+
+def sign_in(run: RunDir, job: Job, tag: str | None, lease: leases.Lease) -> None:
+    """Record this job's id, if its submitter could not, or was the user's own command."""
+    scheduler = scheduler_named(job.site.scheduler)
+    with suppress(HpcdlError):  # it can run without
+        submission, own = submissions.read_submission(run), scheduler.own_job_id()
+        if not own or (
+            submission
+            and submission.job_id
+            and (tag or scheduler.is_same_job(own, submission.job_id))
+        ):
+            return
+        if not (submission and submission.is_unconfirmed):
+            submission = submissions.begin_submission(
+                run, scheduler.name, first_attempt=lease.attempt
+            )
+        submission.job_id = own
+        submissions.write_submission(run, submission)
+
+
+def conclude(run: RunDir, job: Job, end: AttemptEnd, saved_before: int) -> int:
+    step, end = decide(end, History.of(run, saved_before), Limits.of(job))
+    explanation = explain_end(end, run, job.request)
+    advice = explanation.advice if step is Next.FINISH else "The job goes back in the queue."
+    note(f"hpcdl: {explanation.summary} {advice}".strip())
+    if end.cause == "node_failure":
+        recovery.after_node_failure(run, step, end)
+    else:
+        record_end(run, end)
     return EXIT_CONTINUE if step is Next.REQUEUE else 0 if end.state == "completed" else EXIT_FAILED
 
 

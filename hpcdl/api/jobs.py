@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
+from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import Status, recorded_status, statuses
 from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
@@ -127,14 +129,26 @@ def cancel_all(runs: Iterable[RunName]) -> list[JobHandle]:
     """Returns the runs that there was something to cancel for, as they were."""
     from hpcdl.queueing import cancel
 
-    return _handles(cancel.cancel(_find_all(runs)))
+    found, homeless = [], []
+    for run in [runs] if isinstance(runs, str) else runs:
+        try:
+            found += _find_all([run])
+        except InputError:
+            if not (isinstance(run, str) and (job := catalog.homeless_job(run))):
+                raise
+            homeless.append(job)
+    cancelled = cancel.cancel(list(dict.fromkeys(found)))
+    for scheduler, job_id, folder in homeless:
+        if cancel.cancel_homeless(scheduler, job_id):
+            cancelled.append(Status(run=folder, job_id=job_id, scheduler=scheduler))
+    return _handles(cancelled)
 
 
 def _just_queued(run: RunDir) -> JobHandle:
     """Without asking the scheduler, which has only just answered."""
     [handle] = _handles([recorded_status(run)])
-    if not handle.is_recorded and handle.state == "unknown":
-        handle.state = "pending"
+    if handle.phase is Phase.UNSURE:
+        handle.phase, handle.state = Phase.QUEUED, "pending"
     return handle
 
 

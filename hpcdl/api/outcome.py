@@ -23,7 +23,7 @@ class Outcome:
         if job.is_builtin and end.exit_code == EXIT_BAD_INPUT:
             return cls(run, end.state, EXIT_BAD_INPUT)
         code = EXIT_CONTINUE if end.resumable else EXIT_FAILED
-        return cls(run, end.state, code, explain_end(end, run))
+        return cls(run, end.state, code, explain_end(end, run, job.request))
 
 
 class RanksFailedError(HpcdlError):

@@ -17,8 +17,8 @@ from hpcdl.launch.placement import lay_out
 from hpcdl.launch.starters.spark import executors, find_spark_submit
 from hpcdl.launch.starters.spark_application import Application
 from hpcdl.queueing import checks, foreground
+from hpcdl.queueing.handover import require_idle
 from hpcdl.queueing.prepare import default_name
-from hpcdl.queueing.submit import require_idle
 from hpcdl.runs.catalog import make_folder
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host

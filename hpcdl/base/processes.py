@@ -45,6 +45,15 @@ def signal_sessions(leaders: Sequence[int], number: int) -> None:
             os.kill(target, number)
 
 
+def signal_tree(pid: int, number: int) -> None:
+    import psutil
+
+    with suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
 def process_name(pid: int) -> str:
     """machine/PID namespace/start time, which no later process has. Empty for a dead one."""
     import psutil

@@ -19,6 +19,9 @@ class Timers(NamedTuple):
     trainer_stall: float = 1200.0
     lease: float = 15.0
     late_record: float = 10.0
+    late_completion: float = 90.0
+    late_job: float = 60.0
+    requeue: float = 90.0
     scheduler_command: float = 120.0
     scheduler_outage: float = 600.0
     walltime_poll: float = 60.0

@@ -55,7 +55,7 @@ class HpcdlWatcher(core.InfoWatcher):
         self._num_calls += 1
         self._last_status_check = time.time()
         for job_id, status in zip(job_ids, statuses([self.runs[i] for i in job_ids]), strict=True):
-            is_gone = status.state == "unknown" and not status.query_error
+            is_gone = status.state == "unknown" and not status.may_be_alive
             self._info_dict[job_id] = {
                 "State": "FAILED" if is_gone else status.state.upper(),
                 "JobID": status.job_id or "",

@@ -44,22 +44,22 @@ def run_attempt(
     def record_deadline() -> None:
         nonlocal recorded
         if (deadline := clock.deadline) != recorded:
-            leases.move_deadline(run, lease, recorded := deadline)
+            leases.move_deadline(held, lease, recorded := deadline)
 
     def is_called_off() -> bool:
         record_deadline()
-        return not leases.renew(run, lease) or submissions.is_cancelled(run)
+        return not leases.renew(held, lease) or submissions.is_cancelled(held)
 
-    with clock.running():
+    with clock.running(), run.held() as held:
         record_deadline()
         context = Context(
             run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
         )
         end = Supervisor(context, console).supervise(signals, is_called_off, recovery)
-    if end.state != "completed" and submissions.is_cancelled(run):
-        end = AttemptEnd(
-            state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable
-        )
-    if job.training:
-        end.iterations = newest_iteration(run)
+        if end.state != "completed" and submissions.is_cancelled(held):
+            end = AttemptEnd(
+                state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable
+            )
+        if job.training:
+            end.iterations = newest_iteration(held)
     return end

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 
 from hpcdl.base.quoting import quote
-from hpcdl.runs.attempts import AttemptEnd
+from hpcdl.runs.attempts import DISK_FULL, AttemptEnd
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.request import Request
 
 
 @dataclass(frozen=True)
@@ -21,23 +22,37 @@ class Explanation:
         return f"{self.summary}\n{self.advice}".strip()
 
 
-def explain_end(end: AttemptEnd, run: RunDir | None) -> Explanation:
-    """`run` is None for ranks whose folder is temporary."""
-    summary, advice = _words(end, quote(run.path) if run else "RUN")
+def explain_end(end: AttemptEnd, run: RunDir | None, request: Request | None = None) -> Explanation:
+    """`run` is None for ranks whose folder is temporary. No flag of `request` is advised again."""
+    path, cause = quote(run.path) if run else "RUN", str(end.cause)
+    summary, advice = _words(end, path, request or Request())
+    is_full = end.disk_was_full or DISK_FULL.search(end.detail)
+    if is_full and end.cause in ("rank_failed", "lost", "launch"):
+        cause, summary = "disk_full", "The disk, or your quota on it, is full"
+        advice = f"Free some space, then `hpcdl resume {path}`."
+    elif end.disk_was_full:
+        advice = f"The disk was full, so its logs may be cut short. {advice}".strip()
     if end.detail:
         summary += f": {end.detail}"
     summary = summary.rstrip(".") + "."
-    return Explanation(end.cause, summary, advice if run else "", end.rank, end.host, end.signal)
+    return Explanation(cause, summary, advice if run else "", end.rank, end.host, end.signal)
 
 
-def _words(end: AttemptEnd, run: str) -> tuple[str, str]:
+def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
     who, resume = f"Rank {end.rank} on {end.host}", f"`hpcdl resume {run}`"
     read = f"Read `hpcdl logs {run}" + ("`" if end.rank is None else f" --rank {end.rank}`")
     how = f"was killed by {end.signal}" if end.signal else f"exited with status {end.exit_code}"
     if missing := re.search(r"No module named '([\w.]+)'", end.detail):
-        return (
-            f"{who} failed first",
-            f"Install {missing[1]}, or name its environment with --module, --conda or --venv.",
+        where = ", or name its environment with --module, --conda or --venv"
+        where = " in the job's environment" if request.has_own_environment else where
+        return f"{who} failed first", f"Install {missing[1]}{where}."
+    retries = "" if request.retries else " `hpcdl submit --retries N` does so unasked."
+    longer = " continues it." if end.resumable else " starts it again."
+    if not (end.resumable or request.solver):
+        longer += (
+            " To be continued, it must save and exit 75 when warned; --grace gives it longer."
+            if request.requeue
+            else " A script that saves and exits 75 can use `hpcdl submit --requeue`."
         )
     peer = f"{who} could not reach a peer" if end.rank is not None else "A node is unreachable"
     again = f"{resume} continues it." if end.resumable else f"{resume} starts it again."
@@ -52,7 +67,7 @@ def _words(end: AttemptEnd, run: str) -> tuple[str, str]:
         ),
         "node_failure": (
             f"Node {end.host} went down",
-            f"{resume[:-1]} --exclude {end.host}` continues elsewhere; --retries does so unasked.",
+            f"{resume[:-1]} --exclude {end.host}` continues elsewhere.{retries}",
         ),
         "out_of_memory": (
             f"{who} ran out of memory" if end.rank is not None else "The job ran out of memory",
@@ -70,13 +85,5 @@ def _words(end: AttemptEnd, run: str) -> tuple[str, str]:
             "Test the nodes with `hpcdl submit --nodes N -- hpcdl doctor`; the site profile's "
             "'interface' chooses the network.",
         ),
-        "walltime": (
-            "The walltime ran out",
-            f"{resume[:-1]} --time LONGER`"
-            + (
-                " continues it."
-                if end.resumable
-                else " starts it again. A script that saves and exits 75 can use --requeue."
-            ),
-        ),
+        "walltime": ("The walltime ran out", f"{resume[:-1]} --time LONGER`{longer}"),
     }[end.cause]

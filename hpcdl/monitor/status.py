@@ -1,19 +1,26 @@
 """The state of runs: from what they recorded, and from one query of the scheduler for the rest."""
 
+import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.timers import timers
+from hpcdl.monitor.lifecycle import ACTIVE as ACTIVE
+from hpcdl.monitor.lifecycle import BEAT_SECONDS, Answer, Doubt, Facts, Phase, judge, judge_alone
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, State, read_end
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.submissions import Submission
 from hpcdl.runs.summary import read_summary
-from hpcdl.schedulers.base import QueueEntry, SchedulerError
-from hpcdl.schedulers.registry import LOCAL, scheduler_named
+from hpcdl.schedulers.base import QueueEntry, Scheduler, SchedulerError
+from hpcdl.schedulers.registry import LOCAL, SCHEDULERS, scheduler_named
 
-ACTIVE = ("pending", "running")
+Part = TypeVar("Part")
+_LOST_TAG = "?"  # in place of a submission that cannot be read
 
 
 @dataclass(kw_only=True)
@@ -29,6 +36,13 @@ class Status:
     entry: QueueEntry | None = None
     query_error: str | None = None
     is_recorded: bool = False  # the run directory itself says that this is the end
+    phase: Phase = Phase.UNSURE
+    doubt: Doubt | None = None
+    facts: Facts = field(default_factory=Facts, repr=False)
+
+    @property
+    def may_be_alive(self) -> bool:
+        return self.phase is not Phase.OVER
 
     @property
     def is_queued(self) -> bool:
@@ -36,13 +50,13 @@ class Status:
         return self.scheduler != LOCAL.name
 
     @property
+    def shown_id(self) -> str | None:
+        return self.job_id and scheduler_named(self.scheduler).shown_id(self.job_id)
+
+    @property
     def array_id(self) -> str | None:
         """That of the one job that holds all the runs of this run's sweep."""
         return self.job_id and scheduler_named(self.scheduler).array_id(self.job_id)
-
-    @property
-    def shown_id(self) -> str | None:
-        return self.job_id and scheduler_named(self.scheduler).shown_id(self.job_id)
 
     def to_json(self) -> dict[str, Any]:
         keys = ("name", "state", "job_id", "scheduler", "attempts")
@@ -52,64 +66,120 @@ class Status:
 
 def statuses(runs: Sequence[RunDir]) -> list[Status]:
     found = [recorded_status(run) for run in runs]
-    open_by_scheduler = defaultdict(list)
+    open_by_scheduler, limits = defaultdict(list), timers()
     for index, status in enumerate(found):
-        if not status.is_recorded and status.job_id:
+        if not judge_alone(status.facts, limits):
             open_by_scheduler[status.scheduler].append(index)
     for name, indices in open_by_scheduler.items():
-        try:
-            entries = scheduler_named(name).query([found[index].job_id or "" for index in indices])
-        except SchedulerError as error:
-            for index in indices:
-                found[index].state, found[index].query_error = "unknown", str(error)
-            continue
-        for index in indices:
-            entry = entries.get(found[index].job_id or "")
-            if not entry or entry.state not in ACTIVE:
-                found[index] = recorded_status(found[index].run)  # it may have ended as we asked
-            if not found[index].is_recorded:
-                _add_queue_entry(found[index], entry)
+        answers = _ask(scheduler_named(name), [found[index] for index in indices])
+        watch_until = time.monotonic() + BEAT_SECONDS
+        for index, answer in zip(indices, answers, strict=True):
+            found[index] = _with_answer(found[index], answer, watch_until)
     return found
 
 
 def recorded_status(run: RunDir) -> Status:
-    """From the run directory alone."""
-    try:
-        status = Status(run=run, name=read_summary(run).name)
-        submission, lease = submissions.read_submission(run), leases.newest_lease(run)
-        if submission:
-            status.job_id, status.scheduler = submission.job_id, submission.scheduler
-        status.attempts = lease.attempt if lease else 0
-        if lease and lease.attempt >= (submission.first_attempt if submission else 1):
-            status.lease, status.end = lease, read_end(run, lease.attempt)
-    except HpcdlError as error:  # one damaged run must not hide the others
-        problem = f"{run.path} is damaged: {error}"
-        return Status(run=run, name=run.path.name, query_error=problem, is_recorded=True)
+    """From the run directory alone. One damaged file hides neither the others nor other runs."""
+    status, problems = Status(run=run, name=run.path.name), []
 
-    status.is_recorded = True
-    if status.end and status.end.state == "completed":
-        status.state = "completed"
-    elif status.end and not status.end.continued:
-        status.state = status.end.state
-    elif submissions.is_cancelled(run):
-        status.state = "cancelled"
-    elif submissions.setup_failure(run) is not None:
-        status.state = "failed"
-    else:
-        status.is_recorded = False
-        if status.end:  # to be continued, which holds only while the scheduler has the job
-            status.state = status.end.state
-        elif status.lease and not status.is_queued and leases.looks_alive(run, status.lease):
-            status.state = "running"
-        elif status.lease:
-            status.state = leases.vanished(run, status.lease).state
+    def read(part: Callable[..., Part], *arguments: object) -> Part | None:
+        try:
+            return part(run, *arguments)
+        except (HpcdlError, OSError) as error:
+            problems.append(f"{run.path} is damaged: {error}")
+            return None
+
+    summary = read(read_summary)
+    status.name = summary.name if summary else status.name
+    known_problems, submission = len(problems), read(submissions.read_submission)
+    if len(problems) > known_problems and summary:  # the scheduler may know the job by its folder
+        submission = Submission(scheduler=summary.site.scheduler, job_id=None, tag=_LOST_TAG)
+    if submission and submission.scheduler in SCHEDULERS:
+        status.job_id, status.scheduler = submission.job_id, submission.scheduler
+    status.attempts, lease = leases.attempts_started(run), read(leases.newest_lease)
+    end = read(read_end, status.attempts) if status.attempts else None
+    is_done = bool(submission and submission.continues and end and end.state == "completed")
+    if is_done or status.attempts >= (submission.first_attempt if submission else 1):
+        status.lease, status.end = lease, end
+    facts = Facts(
+        submission=submission,
+        has_queue=status.is_queued,
+        lease=status.lease,
+        end=status.end,
+        cancellation=submissions.read_cancellation(run),
+        setup_failed=submissions.setup_failure(run) is not None,
+        damage=problems[0] if problems else None,
+    )
+    with suppress(OSError):  # it is being deleted
+        if status.lease and not end:
+            silent = leases.silent_seconds(run, status.lease)
+            vanished = None if problems[known_problems:] else leases.vanished(run, status.lease)
+            facts = replace(facts, silent_seconds=silent, vanished=vanished)
+    if submission and submission.is_unconfirmed and submission.tag != _LOST_TAG:
+        age = leases.file_clock(run) - submissions.claimed_at(run, submission)
+        facts = replace(facts, submitted_seconds_ago=age)
+    status.facts, status.query_error = facts, facts.damage
+    if verdict := judge_alone(facts, timers()):
+        status.phase, status.state = verdict.phase, verdict.state
+        status.is_recorded = verdict.phase is Phase.OVER and bool(
+            facts.end or facts.cancellation or facts.setup_failed or facts.damage
+        )
     return status
 
 
-def _add_queue_entry(status: Status, entry: QueueEntry | None) -> None:
-    status.entry = entry
-    if entry is None or (not status.is_queued and status.state == "running"):
-        return
-    # Only the job's own record can say "completed": a script may exit 0 having done nothing.
-    if entry.state != "completed" and (entry.state in ACTIVE or not status.end):
-        status.state = entry.state
+def find_job(scheduler: Scheduler, run: RunDir, submission: Submission) -> str | None:
+    """The id of the whole job, for a submission that has none."""
+    is_member = submission.array_index is not None
+    tag = None if submission.tag == _LOST_TAG else submission.tag
+    return scheduler.find_job(tag, RunDir(run.path.parent) if is_member else run)
+
+
+def _ask(scheduler: Scheduler, open_runs: list[Status]) -> list[Answer]:
+    try:
+        job_ids = _job_ids(scheduler, open_runs)
+        known = [job_id for job_id in job_ids if job_id]
+        entries = scheduler.query(known) if known else {}
+    except SchedulerError as error:
+        is_elsewhere = scheduler.has_queue and str(error).startswith("cannot run")
+        answer = Answer(error=str(error), is_elsewhere=is_elsewhere and not scheduler.location())
+        return [replace(answer, job_id=status.job_id) for status in open_runs]
+    return [Answer(job_id=job_id, entry=entries.get(job_id or "")) for job_id in job_ids]
+
+
+def _job_ids(scheduler: Scheduler, open_runs: list[Status]) -> list[str | None]:
+    by_tag: dict[object, str | None] = {}  # a sweep's runs share theirs
+    job_ids = []
+    for status in open_runs:
+        job_id, submission = status.job_id, status.facts.submission
+        if not job_id and submission:
+            key = status.run if submission.tag == _LOST_TAG else submission.tag
+            if key not in by_tag:
+                by_tag[key] = find_job(scheduler, status.run, submission)
+            if (job_id := by_tag[key]) and submission.array_index:
+                job_id = scheduler.task_id(job_id, submission.array_index)
+        job_ids.append(job_id)
+    return job_ids
+
+
+def _with_answer(status: Status, answer: Answer, watch_until: float) -> Status:
+    if not (answer.error or (answer.entry and answer.entry.state in ACTIVE)):
+        asked_about, status = status.facts.submission, _after_a_beat(status.run, watch_until)
+        if status.facts.submission != asked_about:  # it has changed hands as we asked
+            return statuses([status.run])[0]
+    verdict = judge(status.facts, answer, timers())
+    status.phase, status.state, status.doubt = verdict.phase, verdict.state, verdict.doubt
+    status.job_id, status.entry = status.job_id or answer.job_id, answer.entry
+    if not status.is_recorded:
+        status.query_error = answer.error or status.query_error
+    return status
+
+
+def _after_a_beat(run: RunDir, watch_until: float) -> Status:
+    """Read again: the job may have ended as we asked. A fresh lease is watched for a touch."""
+    first = latest = recorded_status(run)
+    while 0 < first.facts.silent_seconds <= latest.facts.silent_seconds < BEAT_SECONDS:
+        if time.monotonic() > watch_until:
+            break
+        time.sleep(0.1)
+        first, latest = latest, recorded_status(run)
+    return latest

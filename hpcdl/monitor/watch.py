@@ -1,57 +1,73 @@
 """Waiting for runs, and following their logs."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.base.timers import timers
+from hpcdl.base.timers import Timers, timers
+from hpcdl.monitor.lifecycle import Doubt, Phase
 from hpcdl.monitor.status import ACTIVE, Status, statuses
 from hpcdl.runs import submissions
 from hpcdl.runs.attempts import read_end
+from hpcdl.runs.dependencies import awaited
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.leases import attempts_started
-from hpcdl.runs.summary import read_summary
+from hpcdl.runs.summary import read_summary, summary_or_blank
+from hpcdl.schedulers.commands import within
 
 MAX_POLL_SECONDS = 60.0
 _GLANCE_SECONDS = 0.2
 
 
 def watch(
-    runs: Sequence[RunDir], on_running: Callable[[RunDir], None] = lambda run: None
+    runs: Sequence[RunDir], on_running: Callable[[list[RunDir]], None] = lambda runs: None
 ) -> Iterator[list[Status]]:
     """The statuses, several times a second until all are over. The scheduler is asked seldom.
 
-    `on_running` is called, as seldom, for each run that it says is running.
+    `on_running` is called, as seldom, with the runs that it says are running.
     """
     limits = timers()
-    least = interval = read_summary(runs[0]).site.poll_seconds
+    least = interval = summary_or_blank(runs[0]).site.poll_seconds
     doubted_since: dict[RunDir, float] = {}
     while True:
         marks, found, now = [_mark(run) for run in runs], statuses(runs), time.monotonic()
         asked_at, is_over = now, True
         for status in found:
-            if status.state in ACTIVE:
+            if (patience := _patience(status, limits)) in (0, math.inf):
                 doubted_since.pop(status.run, None)
-                is_over = False
-                if status.state == "running" and status.job_id and not status.end:
-                    on_running(status.run)
-            elif not status.is_recorded:
-                patience = limits.scheduler_outage if status.query_error else limits.late_record
-                patience = patience if status.is_queued else 1
+                is_over &= patience == 0
+            else:
                 is_over &= now - doubted_since.setdefault(status.run, now) > patience
+        on_running([s.run for s in found if s.phase is Phase.RUNNING and s.job_id and not s.end])
         yield found
         if is_over:
             return
-        pause = min(interval, max(least, limits.late_record)) if doubted_since else interval
+        is_near_end = doubted_since or any(s.phase in (Phase.LEAVING, Phase.UNSURE) for s in found)
+        pause = min(interval, max(least, limits.late_record)) if is_near_end else interval
         while time.monotonic() < asked_at + pause:
             time.sleep(min(least, _GLANCE_SECONDS * max(1, len(runs) / 20)))
             yield found
             if (latest := [_mark(run) for run in runs]) != marks:
-                if all(is_final for _, is_final in latest):
-                    break  # which needs no query
                 pause = interval = least
+                if all(is_final for _, _, is_final in latest):
+                    break  # which usually needs no query
         interval = min(interval * 1.5, max(least, MAX_POLL_SECONDS if least >= 1 else 1))
+
+
+def _patience(status: Status, limits: Timers) -> float:
+    """How long to go on looking before this is taken for the last word."""
+    if status.doubt is Doubt.NO_ANSWER:
+        return limits.scheduler_outage if status.state == "unknown" else 0
+    if status.doubt is Doubt.LATE_RECORD:
+        return limits.late_completion
+    if status.is_recorded or status.phase is Phase.STUCK:
+        return 0
+    if status.may_be_alive:
+        return math.inf
+    if status.end and not status.end.continued:
+        return 0
+    return limits.late_record if status.is_queued else 1
 
 
 def wait(
@@ -59,20 +75,26 @@ def wait(
     *,
     timeout_seconds: float | None = None,
     on_change: Callable[[Status], None] = lambda status: None,
-    on_running: Callable[[RunDir], None] = lambda run: None,
+    on_running: Callable[[list[RunDir]], None] = lambda runs: None,
 ) -> list[Status]:
     seen: dict[RunDir, str] = {}
-    started, found = time.monotonic(), []
-    for found in watch(runs, on_running):
-        for status in found:
-            if seen.get(status.run) != status.state and (
-                status.is_recorded or status.state in ACTIVE
-            ):
-                seen[status.run] = status.state
-                on_change(status)
-        is_late = timeout_seconds is not None and time.monotonic() - started > timeout_seconds
-        if is_late and any(not status.is_recorded for status in found):
-            raise HpcdlError(f"still not over after {timeout_seconds:g} s. The job goes on.")
+    limit = math.inf if timeout_seconds is None else timeout_seconds
+    give_up, found = time.monotonic() + limit, []
+    with within(limit):
+        for found in watch(runs, on_running):
+            for status in found:
+                is_news = seen.get(status.run) != status.state
+                if is_news and (status.is_recorded or status.state in ACTIVE):
+                    seen[status.run] = status.state
+                    on_change(status)
+            if time.monotonic() > give_up:
+                break
+        else:
+            return found
+    if alive := [status for status in found if status.may_be_alive]:
+        errors = [status.query_error for status in alive if status.state == "unknown"]
+        reason = next(filter(None, errors), "The job goes on.")
+        raise HpcdlError(f"still not over after {limit:g} s. {reason}")
     return found
 
 
@@ -94,19 +116,26 @@ def read_log(run: RunDir, *, rank: int | None, follow: bool) -> Iterator[bytes]:
 
 def unmet_dependency(run: RunDir, after: Sequence[str]) -> str | None:
     """Waits for those runs. Some schedulers release a held job however the one before it ended."""
-    if not (others := [RunDir(Path(path)) for path in after]):
+    if not (others := awaited(run, after)):
         return None
     for found in watch(others):
-        is_doomed = any(s.is_recorded and s.state not in ("completed", *ACTIVE) for s in found)
+        is_doomed = any(status.is_recorded and status.state != "completed" for status in found)
         if is_doomed or submissions.is_cancelled(run):
             break
-    unmet = [status for status in statuses(others) if status.state != "completed"]
-    return ", ".join(f"{status.run.path} is {status.state}" for status in unmet) or None
+    unmet = [status for status in statuses(awaited(run, after)) if status.state != "completed"]
+    return ", ".join(map(dependency_state, unmet)) or None
 
 
-def _mark(run: RunDir) -> tuple[int, bool]:
-    """Cheap signs of a change: the latest attempt, and whether that ended the run."""
+def dependency_state(status: Status) -> str:
+    return f"{status.run.path} is {status.state if status.run.exists() else 'gone'}"
+
+
+def _mark(run: RunDir) -> tuple[int, bool, bool]:
+    """Cheap signs of a change: the latest attempt, whether it has ended, and ended the run."""
     attempt = attempts_started(run)
-    end = read_end(run, attempt)
+    try:
+        end = read_end(run, attempt)
+    except HpcdlError:
+        end = None
     is_final = bool(end and not end.continued) or submissions.is_cancelled(run)
-    return attempt, is_final or run.setup_failure_file.exists()
+    return attempt, bool(end), is_final or run.setup_failure_file.exists() or not run.exists()

@@ -1,82 +1,157 @@
 """Gathering the evidence for `why`: the run's records first, then the scheduler's word."""
 
+import errno
+import os
+import re
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.explanations import Explanation, explain_end
-from hpcdl.monitor.status import ACTIVE, Status, statuses
-from hpcdl.runs import leases, submissions
+from hpcdl.monitor.lifecycle import Doubt, Phase, was_cancelled
+from hpcdl.monitor.status import Status, statuses
+from hpcdl.monitor.watch import dependency_state
+from hpcdl.runs import submissions
 from hpcdl.runs.attempts import AttemptEnd, Cause
+from hpcdl.runs.dependencies import awaited
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.summary import read_summary
+from hpcdl.runs.record import read_job
+from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.base import SchedulerError
 from hpcdl.schedulers.registry import scheduler_named
+
+_DOUBTS = {
+    Doubt.STRANGE_STATE: "the scheduler lists the job as {native}, which hpcdl does not know",
+    Doubt.UNCONFIRMED: "the scheduler has neither confirmed the job nor listed it yet",
+    Doubt.FRESH_LEASE: "the scheduler does not list the job, but it showed life a moment ago",
+    Doubt.LATE_RECORD: "the scheduler says completed, but the job's own record has not appeared",
+}
 
 
 def explain(status: Status) -> Explanation:
     run, end = status.run, status.end
-    if status.query_error:
-        advice = "Try again where the scheduler's commands work."
-        return Explanation("unknown", f"The state is unknown: {status.query_error}", advice)
+    if status.state == "unknown" and (status.query_error or status.doubt):
+        return _unknown(status)
+    if status.phase is Phase.RUNNING:
+        return Explanation("running", "The job is running.", f"`hpcdl logs -f {quote(run.path)}`")
+    if status.phase in (Phase.QUEUED, Phase.STUCK):
+        return _dependency(status) or _in_queue(status)
     if end and not end.continued:
-        return explain_end(_with_memory_evidence(end, _cause(status, "")), run)
-    if submissions.is_cancelled(run):
-        return explain_end(AttemptEnd(state="cancelled", cause="cancelled"), run)
+        return _explained(_with_memory_evidence(end, _cause(status, "")), run)
     if (failure := submissions.setup_failure(run)) is not None:
         is_module = "module load" in failure
         advice = "Check the name with `module avail`" if is_module else "Fix that"
         cause = "missing_module" if is_module else "setup"
-        return Explanation(cause, f"The job's {failure}.", f"{advice}, then submit again.")
-    if status.state == "running":
-        return Explanation("running", "The job is running.", f"`hpcdl logs -f {quote(run.path)}`")
-    return _dependency(status) or _by_scheduler(status)
+        summary = f"The job's {failure or 'set-up failed, and the disk is too full to say how'}."
+        return Explanation(cause, summary, f"{advice}, then submit again.")
+    if was_cancelled(status.facts):
+        return _explained(AttemptEnd(state="cancelled", cause="cancelled"), run)
+    return _dependency(status) or _after_leaving(status)
+
+
+def _explained(end: AttemptEnd, run: RunDir) -> Explanation:
+    request = None
+    with suppress(HpcdlError):
+        request = read_job(run).request
+    return explain_end(end, run, request)
+
+
+def doubt_of(status: Status) -> str:
+    """Why its state is not known."""
+    if status.doubt in _DOUBTS:
+        return _DOUBTS[status.doubt].format(native=status.entry and status.entry.native_state)
+    return (status.query_error or "").rstrip(".")
+
+
+def _unknown(status: Status) -> Explanation:
+    advice = "Restore that file, or submit a new run."
+    if status.doubt is Doubt.NO_ANSWER:
+        advice = "Try again where the scheduler's commands work."
+    elif status.doubt:
+        advice = "Ask again in a minute."
+    advice += f" `hpcdl cancel {quote(status.run.path)}` stops the job if it is alive."
+    return Explanation("unknown", f"The state is unknown: {doubt_of(status)}.", advice)
 
 
 def _dependency(status: Status) -> Explanation | None:
-    after = read_summary(status.run).request.after
-    for other in statuses([RunDir(Path(path)) for path in after]):
-        if other.state in ACTIVE and status.state == "pending":
+    after = summary_or_blank(status.run).request.after
+    for other in statuses(awaited(status.run, after)):
+        if other.may_be_alive and status.state == "pending":
             summary = f"The job waits for {other.run.path}, which is {other.state}."
             return Explanation("pending", summary, "It starts when that run has completed.")
         if other.state != "completed" and not status.lease:
-            detail = f"{other.run.path} is {other.state}"
-            end = AttemptEnd(state="cancelled", cause="dependency", detail=detail)
-            return explain_end(end, status.run)
+            end = AttemptEnd(state="cancelled", cause="dependency", detail=dependency_state(other))
+            return _explained(end, status.run)
     return None
 
 
-def _by_scheduler(status: Status) -> Explanation:
-    run, entry, said = status.run, status.entry, ""
+def _scheduler_s_word(status: Status) -> str:
+    entry, said = status.entry, ""
     if status.job_id and not (entry and entry.reason):
         with suppress(SchedulerError):
             said = scheduler_named(status.scheduler).explain(status.job_id)
-    if entry:
-        said = f"{entry.native_state} {entry.reason or said}".strip()
-    if status.state == "pending":
-        summary = f"The job waits in the queue: {said}"
-        advice = "Less --time or fewer --nodes usually starts sooner."
-        return Explanation("pending", summary.rstrip(".") + ".", advice)
-    if entry and entry.is_stuck:
-        scheduler = scheduler_named(status.scheduler)
+    return f"{entry.native_state} {entry.reason or said}".strip() if entry else said
+
+
+def _in_queue(status: Status) -> Explanation:
+    scheduler, said = scheduler_named(status.scheduler), _scheduler_s_word(status).rstrip(".")
+    run = quote(status.run.path)
+    if status.phase is Phase.STUCK:
         stuck = scheduler.stuck(status.job_id or "")
         summary = f"{scheduler.title} could not start the job: {said}."
         return Explanation(stuck.cause, summary, stuck.advice)
+    if scheduler.never_starts_mark and re.search(scheduler.never_starts_mark, said):
+        advice = f"`hpcdl cancel {run}`, then `hpcdl resume {run}` with a request that fits."
+        return Explanation("unsatisfiable", f"The job can never start as it is: {said}.", advice)
+    advice = "Less --time or fewer --nodes usually starts sooner."
+    if status.facts.cancellation:
+        advice = f"The scheduler has not taken its cancellation. Repeat `hpcdl cancel {run}`."
+    elif scheduler.held_mark and re.search(scheduler.held_mark, said):
+        advice = "It is on hold, and starts only when someone releases it."
+    return Explanation("pending", f"The job waits in the queue: {said}.", advice)
+
+
+def _after_leaving(status: Status) -> Explanation:
+    """For a job that is gone, and did not record that as its end."""
+    run, said = status.run, _scheduler_s_word(status)
+    if status.end and status.state == "cancelled" and status.end.state != "cancelled":
+        return _explained(AttemptEnd(state="cancelled", cause="cancelled", detail=said), run)
     if status.end:
-        detail = "it asked to go back in the queue, but the scheduler no longer has it"
-        return explain_end(replace(status.end, detail=detail), run)
-    if status.lease:
-        cause = _cause(status, said)
-        end = _with_memory_evidence(leases.vanished(run, status.lease), cause)
+        refusal = submissions.requeue_failure(run) or "the scheduler no longer has it"
+        summary = f"The job asked to go back in the queue, but {refusal.rstrip('.')}."
+        return Explanation(
+            "requeue_failed", summary, f"`hpcdl resume {quote(run.path)}` continues it."
+        )
+    cause = _cause(status, said)
+    if not cause and status.state != "cancelled" and _is_disk_full(run):
+        end = AttemptEnd(state="failed", cause="lost", disk_was_full=True)
+        return _explained(end, run)
+    if vanished := status.facts.vanished:
+        end = _with_memory_evidence(vanished, cause)
         if status.state == "cancelled":
-            end.cause = "cancelled"
+            end = replace(end, cause="cancelled")
         elif cause == "node_failure" or (cause and end.cause == "lost"):
-            end.cause = cause
-        return explain_end(replace(end, detail=said), run)
+            end = replace(end, cause=cause)
+        return _explained(replace(end, detail=said), run)
+    if not status.job_id:
+        summary = "The job was never queued: its submission was cut short."
+        return Explanation("launch", summary, f"`hpcdl resume {quote(run.path)}` queues it.")
     summary = f"The job left the queue without starting its ranks{': ' + said if said else ''}."
     advice = f"It may have been deleted. Read {run.job_log} and {run.scheduler_log}."
     return Explanation("cancelled" if status.state == "cancelled" else "unknown", summary, advice)
+
+
+def _is_disk_full(run: RunDir) -> bool:
+    """Only trying shows a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=run.path, buffering=0) as probe:
+            probe.write(b" " * 4096)
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
 
 
 def _with_memory_evidence(end: AttemptEnd, cause: Cause | None) -> AttemptEnd:

@@ -1,33 +1,108 @@
-"""Calling runs off."""
+"""Calling runs off. The scheduler is tried whatever else is broken or unknown."""
 
+import os
+import signal
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.monitor.status import ACTIVE, Status, statuses
-from hpcdl.runs import submissions
+from hpcdl.monitor.lifecycle import Doubt, Phase
+from hpcdl.monitor.status import Status, recorded_status, statuses
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.submissions import Cancellation, mark_cancelled
+from hpcdl.schedulers.commands import SchedulerError, persistently, within
 from hpcdl.schedulers.registry import scheduler_named
+
+ASKING_SECONDS = 15.0  # a hung query must not hold up the cancellation
 
 
 def cancel(runs: Sequence[RunDir]) -> list[Status]:
-    """Returns the runs that there was something to cancel for."""
-    found = [status for status in statuses(runs) if _may_hold_a_job(status)]
-    job_ids = defaultdict(list)
+    """Returns the runs that had something to cancel. Raises unless all are gone or going."""
+    with within(ASKING_SECONDS):
+        found = [status for status in statuses(runs) if not _has_ended_by_itself(status)]
+    alive = [status for status in found if status.may_be_alive]
+    # First, so that the job does not requeue itself.
+    unmarked = [status for status in alive if not _mark(status, is_accepted=False)]
+    by_scheduler = defaultdict(list)
     for status in found:
-        submissions.mark_cancelled(status.run)  # first, so that the job does not requeue itself
-        if status.job_id:
-            job_ids[status.scheduler].append(status.job_id)
-    for name, own in job_ids.items():
+        by_scheduler[status.scheduler].append(status)
+    problems = []
+    for name, own in by_scheduler.items():
         try:
-            scheduler_named(name).cancel(own)
-        except HpcdlError as error:
-            raise HpcdlError(
-                f"{error} The run is marked as cancelled, so its job will end as soon as it runs."
-            ) from None
-    return found
+            _cancel_jobs(name, own)
+        except SchedulerError as error:
+            if any(status.may_be_alive for status in own):
+                problems.append(str(error).rstrip(".") + ".")
+    for status in (status for status in unmarked if not status.is_queued):
+        problems += _kill_unmarked(status)
+    if problems:
+        marked = "" if unmarked else " It is marked as cancelled, and will end as soon as it runs."
+        raise HpcdlError(
+            f"{' '.join(problems)} The job may still be in the queue.{marked} Try again."
+        )
+    return alive
 
 
-def _may_hold_a_job(status: Status) -> bool:
-    is_stuck = status.entry is not None and status.entry.is_stuck
-    return not status.is_recorded and bool(status.state in ACTIVE or status.query_error or is_stuck)
+def _has_ended_by_itself(status: Status) -> bool:
+    """Its id may be another job's by now. Any other is cancelled even if it is not listed."""
+    return status.is_recorded and bool(status.end or status.facts.setup_failed)
+
+
+def _mark(status: Status, *, is_accepted: bool) -> bool:
+    earlier = status.facts.cancellation
+    was_alive = status.phase is not Phase.UNSURE or bool(earlier and earlier.was_alive)
+    return mark_cancelled(status.run, Cancellation(was_alive=was_alive, is_accepted=is_accepted))
+
+
+def _cancel_jobs(name: str, found: list[Status]) -> None:
+    scheduler, unfound = scheduler_named(name), []
+    job_ids = {status.run: [status.job_id] for status in found if status.job_id}
+    for status in (status for status in found if status.may_be_alive):
+        latest = recorded_status(status.run)  # a successor may have been queued as we looked
+        if latest.facts.submission != status.facts.submission or status.doubt is Doubt.NO_ANSWER:
+            if latest.job_id:
+                job_ids.setdefault(status.run, []).append(latest.job_id)
+            elif latest.facts.submission and latest.facts.submission.tag:
+                unfound.append(status.run)
+    if listed := list(dict.fromkeys(one for own in job_ids.values() for one in own)):
+        persistently(partial(scheduler.cancel, listed))
+    if unfound:
+        job_ids |= persistently(partial(_cancel_by_tag, name, unfound))
+    for status in found:
+        # With no id yet, status must go on looking for the job.
+        if status.may_be_alive and (status.run in job_ids or not scheduler.has_queue):
+            _mark(status, is_accepted=True)
+
+
+def _cancel_by_tag(name: str, runs: list[RunDir]) -> dict[RunDir, list[str]]:
+    found = statuses(runs)
+    for status in (status for status in found if status.doubt is Doubt.NO_ANSWER):
+        raise SchedulerError(status.query_error)
+    if job_ids := {status.run: status.job_id for status in found if status.job_id}:
+        scheduler_named(name).cancel(list(job_ids.values()))
+    return {run: [job_id] for run, job_id in job_ids.items()}
+
+
+def _kill_unmarked(status: Status) -> list[str]:
+    """With no scheduler, the mark is the only gentle way to reach a job."""
+    if status.lease and status.facts.silent_seconds == 0:  # it is alive, on this machine
+        with suppress(OSError):
+            os.kill(status.lease.pid, signal.SIGKILL)
+            return []
+    return [f"cannot write in {status.run.path}."]
+
+
+def cancel_homeless(scheduler: str, job_id: str) -> bool:
+    """For a job whose run directory has been deleted. False if it is no longer in the queue."""
+    own = scheduler_named(scheduler)
+    names = [job_id, own.task_id(job_id, 1)]
+    entries = persistently(partial(own.query, names))
+    mine = (entry for name, entry in entries.items() if own.array_id(name) == own.array_id(job_id))
+    if not any(
+        entry.is_stuck or entry.state in ("pending", "running", "unknown") for entry in mine
+    ):
+        return False
+    persistently(partial(own.cancel, [job_id]))
+    return True

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.base.paths import working_folder
 from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
@@ -65,8 +66,11 @@ def open_run(run: RunDir, job: Job, part: Slice) -> leases.Lease:
 def run_here(run: RunDir, job: Job, part: Slice, console: Console | None) -> AttemptEnd:
     with caught_signals() as signals:
         lease = open_run(run, job, part)
-        end = run_attempt(run, job, part, lease, signals=signals, console=console)
-        record_end(run, end)
+        with run.held() as held:
+            end = run_attempt(run, job, part, lease, signals=signals, console=console)
+            if not held.exists():
+                raise HpcdlError(f"{run.path} has been deleted, so its ranks were stopped.")
+            record_end(held, end)
     return end
 
 

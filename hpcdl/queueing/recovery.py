@@ -1,28 +1,83 @@
 """What a job does about itself: `python -m hpcdl.queueing.recovery RUN [ATTEMPT ADDRESS PORT]`.
 
-With RUN alone it queues a successor, where the scheduler cannot requeue. The rest is given when
-an agent has lost its supervisor, and asks whether the first node went down with it.
+With RUN alone it puts the job back in the queue, or queues a successor.
+The rest is given when an agent has lost its supervisor, and asks whether the first node went
+down with it.
 """
 
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.base.files import write_text
 from hpcdl.base.log import warn
 from hpcdl.base.timers import timers
 from hpcdl.launch.channel import host_answers
 from hpcdl.launch.policy import History, Limits, Next, decide
-from hpcdl.monitor.status import statuses
+from hpcdl.monitor.status import Status, statuses
 from hpcdl.queueing.resume import replace_job
 from hpcdl.runs import leases
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
 from hpcdl.runs.submissions import read_submission
+from hpcdl.schedulers.commands import NoAnswerError, SchedulerError, persistently, within
 from hpcdl.schedulers.registry import scheduler_named
 
 _PROBES = 4
+_DELETING_SIGNALS = ("SIGTERM", "SIGINT", "SIGUSR2")
+_COMMAND_SECONDS = 15.0  # the walltime is nearly over, so a hung command is tried again
+_BEFORE_EXIT_STATUS_SECONDS = 10.0
+
+
+def go_back_in_queue(run: RunDir) -> None:
+    """By any way that the scheduler has. If none works, the reason is kept for `why`."""
+    submission = read_submission(run)
+    if not submission or not submission.job_id:
+        raise HpcdlError(f"no job is recorded in {run.path}, so none can be requeued.")
+    scheduler, job_id = scheduler_named(submission.scheduler), submission.job_id
+    refusals: list[SchedulerError] = []
+
+    def try_once() -> None:
+        if read_submission(run) != submission or not _is_wanted(statuses([run])[0]):
+            return
+        if scheduler.requeues_by_command:
+            try:
+                scheduler.requeue(job_id)
+                return
+            except SchedulerError as error:
+                refusals.append(error)
+                if len(refusals) < 2:
+                    raise
+        replace_job(run)
+
+    seconds = _BEFORE_EXIT_STATUS_SECONDS if scheduler.requeues_by_exit_status else timers().requeue
+    try:
+        with within(seconds, each=_COMMAND_SECONDS):
+            persistently(try_once)
+    except HpcdlError as error:
+        said = (str(one).splitlines()[0].rstrip(".") for one in [*refusals[-1:], error])
+        reason = ", and ".join(dict.fromkeys(said))
+        if not scheduler.requeues_by_exit_status:  # which the script goes on to
+            with suppress(HpcdlError):
+                write_text(run.requeue_failure_file, f"{reason}\n")
+        raise HpcdlError(f"no new job was queued: {reason}.") from None
+
+
+def _is_wanted(status: Status) -> bool:
+    """False for a job that someone has deleted, or that is back in the queue already."""
+    entry, was_signalled = status.entry, bool(status.end and status.end.signal in _DELETING_SIGNALS)
+    if status.facts.cancellation:
+        return False
+    if entry:
+        return entry.state in ("running", "unknown") and not entry.is_ending
+    if was_signalled and status.query_error:  # only the scheduler can tell deletion from preemption
+        raise NoAnswerError(status.query_error)
+    return not was_signalled
 
 
 def after_node_failure(run: RunDir, step: Next, end: AttemptEnd) -> None:
@@ -32,19 +87,28 @@ def after_node_failure(run: RunDir, step: Next, end: AttemptEnd) -> None:
         return  # another witness is dealing with it, or there is no job
     if step is Next.RETRY_ELSEWHERE:
         try:
-            replace_job(run, avoiding=end.host)
+            with within(timers().requeue, each=_COMMAND_SECONDS):
+                replace_job(run, avoiding=end.host)
         except HpcdlError as error:
             warn(f"cannot retry without {end.host}: {error}")
-    scheduler_named(submission.scheduler).cancel([submission.job_id], force=True)
+            with suppress(HpcdlError):
+                write_text(run.requeue_failure_file, f"{str(error).splitlines()[0]}\n")
+    scheduler = scheduler_named(submission.scheduler)
+    persistently(partial(scheduler.cancel, [submission.job_id], force=True))
 
 
-def recover_if_node_is_down(run: RunDir) -> None:
-    """For a job that lost its only node, and so has nobody left to notice."""
-    lease, submission = leases.newest_lease(run), read_submission(run)
-    if lease and submission and leases.silent_seconds(run, lease) > timers().dead_node:
-        down = scheduler_named(submission.scheduler).down_hosts()
-        if lease.host.partition(".")[0] in down:
-            _first_node_failed(run, lease)
+def recover_if_node_is_down(runs: Sequence[RunDir] | RunDir) -> None:
+    """For jobs that lost their only node, and so have nobody left to notice."""
+    down: dict[str, set[str]] = {}
+    for run in [runs] if isinstance(runs, RunDir) else runs:
+        with suppress(HpcdlError, OSError):  # the next poll tries again
+            lease, submission = leases.newest_lease(run), read_submission(run)
+            if lease and submission and leases.silent_seconds(run, lease) > timers().dead_node:
+                if (name := submission.scheduler) not in down:
+                    down[name] = set()  # even if asking fails
+                    down[name] = scheduler_named(name).down_hosts()
+                if lease.host.partition(".")[0] in down[name]:
+                    _first_node_failed(run, lease)
 
 
 def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
@@ -55,9 +119,7 @@ def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
 def recover(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
-        [status] = statuses([run])
-        if "cancelled" not in (status.state, status.entry and status.entry.state):  # by hand
-            replace_job(run)
+        go_back_in_queue(run)
         return
     for _ in range(_PROBES):  # a node on its way down may still answer
         time.sleep(1)

@@ -2,24 +2,29 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdl.base.errors import InputError, suggest
-from hpcdl.base.log import note
+from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.log import note, warn
+from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import statuses
 from hpcdl.queueing import checks, preflight
+from hpcdl.queueing.handover import UnconfirmedError, hand_over, require_idle
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
-from hpcdl.queueing.submit import announce, check_can_queue, queue, require_idle, verify, waited_for
+from hpcdl.queueing.submit import announce, check_can_queue, verify, waited_for
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job
 from hpcdl.runs.request import Request
 from hpcdl.runs.submissions import read_submission
 from hpcdl.runs.summary import summary_or_blank
+from hpcdl.schedulers.commands import SchedulerError, persistently
 from hpcdl.schedulers.registry import scheduler_named
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
@@ -35,9 +40,9 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     changeable = set(Request.__struct_fields__) - _SETTLED
     for name in changes.keys() - changeable:
         raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
-    if statuses([run])[0].state == "completed":
+    idle = require_idle(run)
+    if idle.state == "completed":
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
-    require_idle(run)
     job = _with_living_python(read_job(run))
     if changes.get("gpus"):
         changes = {"cpu": False, "gpu": None, "ranks_per_node": None, **changes}
@@ -54,25 +59,62 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     announce(job)
     script = _script(job, run)
     verify(job, script)
-    queue(run, {run: job}, script)
+    hand_over(run, {run: job}, script, previous=idle.facts.submission, continues=True)
 
 
 def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
-    """Queue a successor to the run's present job, and make the runs that follow wait for it."""
+    """Queue a successor to the run's present job, and make the runs that follow wait for it.
+
+    If it raises, the present job still has the run.
+    """
     job, old = read_job(run), read_submission(run)
     _require_folder(job)
     if avoiding and scheduler_named(job.site.scheduler).can_exclude_hosts:
         job = replace(job, request=replace(job.request, exclude=[*job.request.exclude, avoiding]))
     script = _script(job, run)
     verify(job, script)
-    queue(run, {run: job}, script, counted_from=old.counted_from if old else None)
+
+    scheduler, abandoned = scheduler_named(job.site.scheduler), []
+
+    def send() -> None:
+        try:
+            if read_submission(run) == old:  # else the last try's job has turned up, and started
+                hand_over(run, {run: job}, script, previous=old, continues=True, is_automatic=True)
+        except UnconfirmedError as error:
+            abandoned.append(error.tag)
+            raise
+
+    def remove(tag: str) -> None:
+        now = read_submission(run)
+        if (
+            now
+            and now.tag != tag
+            and (job_id := scheduler.find_job(tag, run)) not in (None, now.job_id)
+        ):
+            scheduler.cancel([job_id or ""])
+
+    try:
+        persistently(send)
+    finally:
+        for tag in abandoned:
+            with suppress(SchedulerError):  # if that job starts, it does nothing
+                persistently(partial(remove, tag))
+    try:
+        _replace_followers(run, avoiding)
+    except (HpcdlError, OSError) as error:
+        warn(f"a run that waits for this one may need `hpcdl resume`: {error}")
+
+
+def _replace_followers(run: RunDir, avoiding: str | None) -> None:
     followers = [
-        other for other in known_runs() if str(run.path) in summary_or_blank(other).request.after
+        one for one in known_runs() if str(run.path) in summary_or_blank(one).request.after
     ]
     for status in statuses(followers):
-        if status.state == "pending" and status.job_id:
+        is_waiting = status.phase in (Phase.QUEUED, Phase.UNSURE) and not status.lease
+        if is_waiting and status.job_id and not status.facts.cancellation:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
-            scheduler_named(status.scheduler).cancel([status.job_id])
+            with suppress(SchedulerError):  # if the old job starts, it does nothing
+                persistently(partial(scheduler_named(status.scheduler).cancel, [status.job_id]))
 
 
 def _with_living_python(job: Job) -> Job:
@@ -90,4 +132,4 @@ def _require_folder(job: Job) -> None:
 
 
 def _script(job: Job, run: RunDir) -> str:
-    return render_script(job, run, after_job_ids=waited_for(job))
+    return render_script(job, run, after_job_ids=waited_for(job, run))

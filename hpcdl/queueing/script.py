@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcdl.base.bundled import bundled
 from hpcdl.base.errors import InputError
@@ -18,6 +19,9 @@ from hpcdl.runs.record import Job
 from hpcdl.schedulers import variables
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
+
+if TYPE_CHECKING:
+    import jinja2
 
 
 def render_script(
@@ -70,6 +74,33 @@ def render_script(
     }
     own = request.template or site.template
     folders = [*(folder / "templates" for folder in config_folders()), bundled("templates")]
+    try:
+        source = read_text(Path(own), "template") if own else None
+        text = _template(tuple(folders), site.scheduler, source).render(context)
+    except jinja2.TemplateError as error:
+        file = getattr(error, "filename", None) or own or f"{site.scheduler}.j2"
+        line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"{file}{line}: cannot render the template: {error}.") from None
+    dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
+    return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+
+
+def _template(folders: tuple[Path, ...], scheduler: str, source: str | None) -> "jinja2.Template":
+    if source is None:
+        return _environment(folders).get_template(f"{scheduler}.j2")
+    return _compiled(folders, source)
+
+
+@lru_cache(maxsize=4)
+def _compiled(folders: tuple[Path, ...], source: str) -> "jinja2.Template":
+    return _environment(folders).from_string(source)
+
+
+@lru_cache(maxsize=4)
+def _environment(folders: tuple[Path, ...]) -> "jinja2.Environment":
+    """Kept, so that a sweep's scripts share one compilation. It notices edited files itself."""
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [
@@ -78,23 +109,13 @@ def render_script(
             ]
         ),
         undefined=jinja2.StrictUndefined,
-        optimized=False,  # each template is rendered once
+        optimized=False,  # which takes longer than it saves
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters |= {"quote": quote, "clock": format_clock}
-    try:
-        if own:
-            text = environment.from_string(read_text(Path(own), "template")).render(context)
-        else:
-            text = environment.get_template(f"{site.scheduler}.j2").render(context)
-    except jinja2.TemplateError as error:
-        source = getattr(error, "filename", None) or own or f"{site.scheduler}.j2"
-        line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise InputError(f"{source}{line}: cannot render the template: {error}.") from None
-    dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
-    return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+    return environment
 
 
 def _conda_base() -> str | None:

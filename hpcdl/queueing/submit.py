@@ -1,7 +1,5 @@
 """Putting jobs in the queue: every check first, and nothing left behind by a refusal."""
 
-import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,22 +7,23 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.files import write_text
 from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
-from hpcdl.monitor.status import ACTIVE, statuses
+from hpcdl.monitor.lifecycle import Phase
+from hpcdl.monitor.status import recorded_status, statuses
 from hpcdl.queueing import checks, preflight
 from hpcdl.queueing.by_hand import unwritten_lines
+from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, require_idle
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
-from hpcdl.runs import catalog, leases, submissions
+from hpcdl.runs import catalog
+from hpcdl.runs.dependencies import awaited, follow, note_completion
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.record import Job, write_job
+from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request
+from hpcdl.schedulers.commands import persistently
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import require_scheduler
-
-STOPPING_SECONDS = 20.0
 
 
 def dry_run(request: Request) -> str:
@@ -49,13 +48,18 @@ def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
     check_can_queue(first)
     preflight.check_trainer(prepared.jobs)
     announce(first, len(prepared.jobs))
-    with _claimed_folder(request, prepared) as folder:
+    with _chosen_folder(request, prepared) as folder:
+        idle = require_idle(folder)
         jobs = prepared.placed(folder)
         script = _script(folder, jobs, prepared.name)
         verify(first, script)
-        if prepared.stage:
-            prepared.stage.copy(folder, first.command)
-        queue(folder, jobs, script)
+
+        def fill() -> None:
+            if prepared.stage:
+                prepared.stage.copy(folder, first.command)
+
+        hand_over(folder, jobs, script, previous=idle.facts.submission, fill=fill)
+    _follow(folder, first)
     return folder, list(jobs)
 
 
@@ -69,41 +73,24 @@ def check_can_queue(job: Job) -> None:
 
 def verify(job: Job, script: str) -> None:
     if job.site.verify:
-        scheduler_named(job.site.scheduler).verify(script, _billed(job).site)
+        scheduler = scheduler_named(job.site.scheduler)
+        persistently(lambda: scheduler.verify(script, billed_site(job)))
 
 
-def queue(
-    folder: RunDir, jobs: dict[RunDir, Job], script: str, *, counted_from: int | None = None
-) -> None:
-    """Write the runs and submit `script`. If the scheduler refuses, they are as they were."""
-    first = next(iter(jobs.values()))
-    scheduler, records = scheduler_named(first.site.scheduler), {}
-    with _restored_on_failure(folder):
-        submissions.clear_for_new_start(folder)
-        for run, job in jobs.items():
-            submissions.clear_for_new_start(run)
-            write_job(run, job)
-            # Before the job id is known: the job may start before the submit command returns.
-            records[run] = submissions.begin_submission(run, scheduler.name, counted_from)
-            if run != folder:
-                write_text(run.script, render_script(job, run))
-        if folder not in jobs:
-            catalog.write_sweep(folder, list(jobs))
-        write_text(folder.script, script)
-        job_id = scheduler.submit(folder.script, _billed(first).site)
-    for index, (run, record) in enumerate(records.items(), 1):
-        record.job_id = job_id if run == folder else scheduler.task_id(job_id, index)
-        submissions.write_submission(run, record)
-    catalog.remember(folder)
-
-
-def waited_for(job: Job) -> list[str]:
-    """The job ids of the --after runs that have yet to complete."""
+def waited_for(job: Job, run: RunDir | None = None) -> list[str]:
+    """The job ids of the --after runs that have yet to complete. `run` is one that has begun."""
     job_ids, scheduler = [], scheduler_named(job.site.scheduler)
-    for status in statuses([RunDir(Path(path)) for path in job.request.after]):
+    after = job.request.after
+    for status in statuses(awaited(run, after) if run else [RunDir(Path(one)) for one in after]):
         if status.state == "completed":
             continue
-        if status.state not in ACTIVE:
+        if run and not status.run.exists():
+            warn(
+                f"--after {status.run.path}: that run is gone, so this one no longer waits for it."
+            )
+            note_completion(run, status.run)
+            continue
+        if not status.may_be_alive or status.phase in (Phase.LEAVING, Phase.STUCK):
             raise InputError(
                 f"--after {status.run.path}: that run is {status.state}, so this one could never "
                 "start. Resume it first."
@@ -118,21 +105,11 @@ def waited_for(job: Job) -> list[str]:
     return list(dict.fromkeys(job_ids))
 
 
-def require_idle(run: RunDir) -> None:
-    """Refuse a run directory that another job is waiting to write, or writing."""
-    if not run.exists():
-        return
-    [status] = statuses([run])
-    if status.state in ACTIVE and status.job_id:
-        raise InputError(
-            f"{run.path} is in use: job {status.job_id} is {status.state}. "
-            "Wait for it, cancel it, or choose another --run-dir."
-        )
-    lease = leases.newest_lease(run)
-    give_up = time.monotonic() + STOPPING_SECONDS * (status.state == "cancelled")
-    while lease and leases.looks_alive(run, lease) and time.monotonic() < give_up:
-        time.sleep(0.2)
-    leases.require_free(run)
+def _follow(folder: RunDir, job: Job) -> None:
+    for earlier in (RunDir(Path(path)) for path in job.request.after):
+        follow(folder, earlier)
+        if recorded_status(earlier).state == "completed":
+            note_completion(folder, earlier)
 
 
 def _script(
@@ -142,11 +119,6 @@ def _script(
     job, array = (first, []) if folder in jobs else (replace(first, name=name), list(jobs))
     after = waited_for(first)
     return render_script(job, folder, after_job_ids=after, array=array, unwritten=unwritten)
-
-
-def _billed(job: Job) -> Job:
-    """Some sites take the project on the submit command's line, not in a directive."""
-    return replace(job, site=replace(job.site, project=job.resources.project))
 
 
 def announce(job: Job, runs: int = 1) -> None:
@@ -160,38 +132,16 @@ def announce(job: Job, runs: int = 1) -> None:
 
 
 @contextmanager
-def _claimed_folder(request: Request, prepared: Prepared) -> Iterator[RunDir]:
+def _chosen_folder(request: Request, prepared: Prepared) -> Iterator[RunDir]:
     scheduler = scheduler_named(prepared.jobs[0].site.scheduler)
     scheduler.check_path(catalog.run_dir_for(request.run_dir, prepared.name, reserve=False).path)
     folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=True)
     is_new = not request.run_dir or catalog.make_folder(folder.path)
     if catalog.runs_in(folder.path) and (len(prepared.jobs) > 1 or not folder.exists()):
         raise InputError(f"{folder.path} already holds other runs. Choose another --run-dir.")
-    require_idle(folder)
     try:
         yield folder
     except BaseException:
         if is_new:
-            shutil.rmtree(folder.path, ignore_errors=True)
-        raise
-
-
-@contextmanager
-def _restored_on_failure(run: RunDir) -> Iterator[None]:
-    files = (
-        run.record_file,
-        run.submission_file,
-        run.script,
-        run.cancellation_file,
-        run.sweep_file,
-    )
-    before = {file: file.read_bytes() for file in files if file.exists()}
-    try:
-        yield
-    except BaseException:
-        for file in files:
-            if file in before:
-                write_text(file, before[file].decode(errors="surrogateescape"))
-            else:
-                file.unlink(missing_ok=True)
+            remove_if_unused(folder)
         raise

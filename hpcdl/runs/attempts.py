@@ -1,12 +1,18 @@
 """How each attempt ended. Queues forget jobs, so the job records this itself."""
 
+import json
+import os
+import re
 import time
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from hpcdl.base.errors import HpcdlError
+from hpcdl.runs.dependencies import tell_followers
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import read_typed, write_json
+from hpcdl.runs.files import FORMAT, read_typed, write_json
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "unknown"]
 
@@ -26,6 +32,9 @@ Cause = Literal[
     "walltime",
 ]
 
+DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
+_RESERVED_BYTES = 4096
+
 
 @dataclass(kw_only=True)
 class AttemptEnd:
@@ -40,26 +49,72 @@ class AttemptEnd:
     resumable: bool = False  # the ranks asked to be continued
     continued: bool = False  # and the job went back in the queue
     iterations: int | None = None
+    disk_was_full: bool = False
     ended_at: float = field(default_factory=time.time)
 
 
 def numbers_in(folder: Path) -> list[int]:
+    """Listing a folder also makes NFS forget which names it had found missing."""
     return sorted(int(path.stem) for path in folder.glob("*.json") if path.stem.isdigit())
+
+
+def reserve_end(run: RunDir, attempt: int) -> None:
+    """Take the space for an attempt's end now: its ranks may fill the disk."""
+    with suppress(OSError):
+        run.attempts.mkdir(exist_ok=True)
+        _reserve(run, attempt).write_bytes(b" " * _RESERVED_BYTES)
 
 
 def record_end(run: RunDir, end: AttemptEnd) -> bool:
     """False if someone else has already recorded this attempt's end."""
-    run.attempts.mkdir(exist_ok=True)
+    file, reserve = run.attempts / f"{end.attempt}.json", _reserve(run, end.attempt)
+    with suppress(OSError):  # writing the file reports the same
+        run.attempts.mkdir(exist_ok=True)
     try:
-        write_json(run.attempts / f"{end.attempt}.json", asdict(end), exclusive=True)
+        try:
+            write_json(file, asdict(end), exclusive=True)
+        except HpcdlError as error:
+            if not (DISK_FULL.search(str(error)) and reserve.exists()):
+                raise
+            _record_in_reserve(end, reserve, file)
     except FileExistsError:
         return False
+    finally:
+        with suppress(OSError):
+            reserve.unlink()
+    if end.state == "completed":
+        tell_followers(run)
     return True
 
 
 def read_end(run: RunDir, attempt: int) -> AttemptEnd | None:
+    with suppress(OSError):  # else NFS may go on saying that the file is missing for a minute
+        os.close(os.open(run.attempts, os.O_RDONLY))
     return read_typed(run.attempts / f"{attempt}.json", AttemptEnd)
 
 
 def read_ends(run: RunDir) -> list[AttemptEnd]:
-    return [end for number in numbers_in(run.attempts) if (end := read_end(run, number))]
+    """Those that can be read."""
+    ends: list[AttemptEnd] = []
+    for number in numbers_in(run.attempts):
+        with suppress(HpcdlError):
+            ends += filter(None, [read_end(run, number)])
+    return ends
+
+
+def _reserve(run: RunDir, attempt: int) -> Path:
+    return run.attempts / f".{attempt}.reserved"
+
+
+def _record_in_reserve(end: AttemptEnd, reserve: Path, file: Path) -> None:
+    short = replace(end, detail=end.detail[:250], disk_was_full=True)
+    try:
+        with reserve.open("r+b") as space:
+            space.write(json.dumps({"format": FORMAT, **asdict(short)}).encode())
+        if file.exists():
+            raise FileExistsError(file)
+        reserve.rename(file)
+    except FileExistsError:
+        raise
+    except OSError as error:
+        raise HpcdlError(f"cannot write {file}: {error.strerror}.") from error

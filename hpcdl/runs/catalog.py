@@ -63,6 +63,27 @@ def remember(run: RunDir) -> None:
         _link_to(run.path.resolve()).symlink_to(run.path)
 
 
+def remember_job(scheduler: str, job_id: str, run: RunDir) -> None:
+    """So that `cancel` can still reach the job if its run directory is deleted."""
+    with suppress(OSError):
+        (folder := _links_folder().with_name("jobs") / scheduler).mkdir(parents=True, exist_ok=True)
+        (folder / job_id).unlink(missing_ok=True)
+        (folder / job_id).symlink_to(run.path)
+
+
+def homeless_job(word: str) -> tuple[str, str, RunDir] | None:
+    """The scheduler, id and folder of a job whose run is gone, by that id or by the run's path."""
+    links = sorted(
+        _links_folder().with_name("jobs").glob("*/*"), key=lambda one: one.lstat().st_mtime
+    )
+    for link in reversed(links):
+        folder = link.readlink()
+        names = (link.name, re.split(r"\D", link.name)[0], folder.name)
+        if (word in names or Path(word).resolve() == folder) and not runs_in(folder):
+            return link.parent.name, link.name, RunDir(folder)
+    return None
+
+
 def write_sweep(folder: RunDir, members: list[RunDir]) -> None:
     write_json(folder.sweep_file, {"runs": [member.path.name for member in members]})
 
@@ -120,8 +141,9 @@ def find_run(word: str) -> RunDir:
 
 def _names(run: RunDir) -> set[str]:
     names = {run.path.name}
-    with suppress(HpcdlError):  # one damaged run must not hide the others
+    with suppress(HpcdlError):  # one damaged file must not hide the others
         names.add(read_summary(run).name)
+    with suppress(HpcdlError):
         if submission := read_submission(run):
             for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
                 names |= {

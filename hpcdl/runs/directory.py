@@ -1,5 +1,8 @@
 """The paths inside a run directory."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +53,24 @@ class RunDir:
         return self.path / "job.json"
 
     @property
+    def submissions(self) -> Path:
+        return self.path / "submissions"
+
+    @property
+    def followers(self) -> Path:
+        """Links to where the runs that wait for this one want to be told of its completion."""
+        return self.path / "followers"
+
+    @property
+    def completed_before(self) -> Path:
+        """An empty file for each --after run that has completed."""
+        return self.path / "after"
+
+    @property
+    def requeue_failure_file(self) -> Path:
+        return self.logs / "requeue-failed.txt"
+
+    @property
     def cancellation_file(self) -> Path:
         return self.path / "cancelled.json"
 
@@ -84,6 +105,15 @@ class RunDir:
 
     def hostfile(self, ranks: int) -> Path:
         return self.path / f"x{ranks}.hosts"
+
+    @contextmanager
+    def held(self) -> Iterator["RunDir"]:
+        """This very folder for this process, even if it is renamed, or another takes its name."""
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield RunDir(Path(f"/proc/self/fd/{descriptor}"))
+        finally:
+            os.close(descriptor)
 
     def exists(self) -> bool:
         return self.record_file.is_file()

@@ -3,6 +3,8 @@
 Attempt N belongs to whoever creates leases/N.json. The holder touches the file while it lives.
 """
 
+import errno
+import math
 import os
 import time
 from contextlib import suppress
@@ -12,12 +14,12 @@ from pathlib import Path
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.processes import pid_space, process_name
 from hpcdl.base.timers import timers
-from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
+from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end, reserve_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_typed, write_json
 
 RENEW_SECONDS = 1.0
-STALE_SECONDS = 180.0  # untouched for this long, even allowing for caches and skewed clocks
+STALE_SECONDS = 180.0  # untouched for this long, its holder need not be watched for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +43,22 @@ def newest_lease(run: RunDir) -> Lease | None:
 
 
 def looks_alive(run: RunDir, lease: Lease) -> bool:
-    if read_end(run, lease.attempt):
-        return False
-    if _is_on_this_machine(lease):
-        return process_name(lease.pid) == lease.process
-    return silent_seconds(run, lease) < STALE_SECONDS
+    return not read_end(run, lease.attempt) and silent_seconds(run, lease) < STALE_SECONDS
 
 
 def silent_seconds(run: RunDir, lease: Lease) -> float:
-    return time.time() - _touched_at(run, lease)
+    """Since its holder last showed life. On the holder's own machine, that is 0 or for ever."""
+    if _is_on_this_machine(lease):
+        return 0.0 if process_name(lease.pid) == lease.process else math.inf
+    return file_clock(run) - touched_at(run, lease)
+
+
+def file_clock(run: RunDir) -> float:
+    """Now, by the clock that stamps the run's files. This machine's may be minutes off."""
+    with suppress(OSError):
+        os.utime(run.path)
+        return run.path.stat().st_mtime
+    return time.time()  # another user's run
 
 
 def require_free(run: RunDir) -> Lease | None:
@@ -78,22 +87,25 @@ def take_lease(
         hosts=hosts,
         ranks=ranks,
     )
-    run.leases.mkdir(exist_ok=True)
+    with suppress(OSError):  # writing the file reports the same
+        run.leases.mkdir(exist_ok=True)
     try:
         write_json(lease_file(run, lease.attempt), asdict(lease), exclusive=True)
     except FileExistsError:
         raise InputError(f"{run.path} is in use: another job has just started there.") from None
+    reserve_end(run, lease.attempt)
     if previous and not read_end(run, previous.attempt):
         record_end(run, vanished(run, previous))
     return lease
 
 
 def renew(run: RunDir, lease: Lease) -> bool:
-    """False if a later attempt has taken the run over, as after a long suspension."""
-    with suppress(OSError):  # a hiccup of the file system is no reason to stop training
+    """False if the run has been deleted, or taken over, as after a long suspension."""
+    try:
         os.utime(lease_file(run, lease.attempt))
         return not lease_file(run, lease.attempt + 1).exists()
-    return True
+    except OSError as error:  # a hiccup of the file system is no reason to stop training
+        return error.errno not in (errno.ENOENT, errno.ESTALE) or os.path.exists(run.record_file)
 
 
 def move_deadline(run: RunDir, lease: Lease, deadline: float | None) -> None:
@@ -104,7 +116,7 @@ def move_deadline(run: RunDir, lease: Lease, deadline: float | None) -> None:
 
 def vanished(run: RunDir, lease: Lease) -> AttemptEnd:
     """What can be said of an attempt that was killed before it could say anything."""
-    last_seen = _touched_at(run, lease)
+    last_seen = touched_at(run, lease)
     out_of_time = lease.deadline is not None and last_seen > lease.deadline - 3 * RENEW_SECONDS
     return AttemptEnd(
         state="timeout" if out_of_time else "failed",
@@ -120,10 +132,10 @@ def _is_held(run: RunDir, lease: Lease) -> bool:
         return False
     if _is_on_this_machine(lease):
         return True
-    touched, give_up = _touched_at(run, lease), time.monotonic() + timers().lease
+    touched, give_up = touched_at(run, lease), time.monotonic() + timers().lease
     while time.monotonic() < give_up and not read_end(run, lease.attempt):
         time.sleep(RENEW_SECONDS / 4)
-        if _touched_at(run, lease) != touched:
+        if touched_at(run, lease) != touched:
             return True
     return False
 
@@ -132,7 +144,7 @@ def lease_file(run: RunDir, attempt: int) -> Path:
     return run.leases / f"{attempt}.json"
 
 
-def _touched_at(run: RunDir, lease: Lease) -> float:
+def touched_at(run: RunDir, lease: Lease) -> float:
     with lease_file(run, lease.attempt).open() as file:  # opening makes NFS ask the server
         return os.fstat(file.fileno()).st_mtime
 

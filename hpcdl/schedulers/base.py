@@ -1,4 +1,4 @@
-"""What hpcdl needs from a scheduler, and how its commands are run."""
+"""What hpcdl needs from a scheduler."""
 
 import re
 import shutil
@@ -10,19 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.base.timers import timers
+from msgspec import structs
+
+from hpcdl.base.errors import InputError
 from hpcdl.rank.environment import Position
 from hpcdl.runs.attempts import Cause, State
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers import job_ids as ids
 from hpcdl.schedulers import variables
+from hpcdl.schedulers.commands import NO_ANSWER, NoAnswerError
+from hpcdl.schedulers.commands import SchedulerError as SchedulerError
+from hpcdl.schedulers.commands import call as call
+from hpcdl.schedulers.commands import output_of as output_of
 from hpcdl.sites.profile import Site
 
 _KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
-
-
-class SchedulerError(HpcdlError):
-    """A scheduler command failed, or its reply made no sense."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class QueueEntry:
     native_state: str
     reason: str = ""
     is_stuck: bool = False  # it failed to start, and stays in the queue until someone acts
+    is_ending: bool = False  # it still holds its nodes, but its script has been told to end
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Scheduler(ABC):
     grants_slots: ClassVar[bool] = False  # and not nodes, so they may fall on any number of hosts
     books_job_resources_on_first_node: ClassVar[bool] = False
     deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
+    requeues_by_command: ClassVar[bool] = False  # a job may call `requeue` for itself
+    requeues_by_exit_status: ClassVar[bool] = False
     harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
 
     # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
@@ -98,6 +103,10 @@ class Scheduler(ABC):
 
     # For each cause, what the scheduler's logs and history say when it ends a job for that.
     end_marks: ClassVar[Mapping[Cause, str]] = {}
+
+    # Patterns for its reasons why a job waits, where waiting longer will not help.
+    never_starts_mark: ClassVar[str | None] = None
+    held_mark: ClassVar[str | None] = None
 
     def location(self) -> Path | None:
         """The folder on PATH that holds this scheduler's commands."""
@@ -119,6 +128,22 @@ class Scheduler(ABC):
     def submit(self, script: Path, site: Site) -> str:
         """Queue the script and return the job id."""
 
+    def submit_tagged(self, script: Path, site: Site, tag: str) -> str:
+        """The job gets the tag in its environment, and `find_job` can find it by that."""
+        options = [*self._tag_options(tag, script, site), *site.submit_arguments]
+        with variables.tagging(tag):
+            return self.submit(script, structs.replace(site, submit_arguments=options))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        return []
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        """The id of a listed job with this tag or, failing that, of a live one for this folder."""
+        return None
+
+    def requeue(self, job_id: str) -> None:
+        raise SchedulerError(f"{self.title} does not let a job requeue itself.")
+
     @abstractmethod
     def task_id(self, job_id: str, index: int) -> str:
         """The id of one element of an array, counting from 1."""
@@ -126,6 +151,14 @@ class Scheduler(ABC):
     def array_id(self, task_id: str) -> str:
         """The number of the array that an element belongs to."""
         return re.split(r"\D", task_id)[0]
+
+    def is_same_job(self, one: str, other: str) -> bool:
+        """A job and its submitter may each be given the id with or without the server's name."""
+        return (
+            self.shown_id(one) == self.shown_id(other)
+            or f"{one}.".startswith(f"{other}.")
+            or other.startswith(f"{one}.")
+        )
 
     def sibling_id(self, task_id: str, index: int) -> str:
         """Another element of the same array."""
@@ -220,6 +253,8 @@ class Scheduler(ABC):
                 names = {name: one for one in guesses for name in (self.task_id(one, 1), one)}
                 if known := [names[name] for name in self.query(list(names)) if name in names]:
                     return max(known, key=lambda one: (ids.number_of(one), len(one)))
+        if not likely and not reply.returncode:
+            raise NoAnswerError(f"{self.submit_program} gave no job id: {' '.join(said.split())}")
         if not likely:
             raise SchedulerError(self._refusal(reply))
         return likely[-1]
@@ -233,8 +268,19 @@ class Scheduler(ABC):
         text = script.read_text(encoding="utf-8") if isinstance(script, Path) else script
         environment = variables.for_new_job(text)
         if isinstance(script, Path) and not site.submit_on_stdin:
-            return call([*command, str(script)], environment=environment)
-        return call(command, stdin=text, environment=environment)
+            command, text = [*command, str(script)], ""
+        reply = call(command, stdin=text, environment=environment)
+        if reply.returncode and self._is_unanswered(reply):
+            said = " ".join(f"{reply.stdout} {reply.stderr}".split()) or "it was killed"
+            raise NoAnswerError(f"{self.submit_program} failed: {said}")
+        return reply
+
+    def _is_unanswered(self, reply: subprocess.CompletedProcess[str]) -> bool:
+        said = f"{reply.stdout}\n{reply.stderr}"
+        is_cut_off = reply.returncode < 0 or reply.returncode in (124, 137, 143)
+        return (is_cut_off or bool(NO_ANSWER.search(said))) and not ids.announced_ids(
+            said, self.id_sentences
+        )
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
         said = " ".join(f"{reply.stdout} {reply.stderr}".split()) or f"exit {reply.returncode}"
@@ -242,36 +288,6 @@ class Scheduler(ABC):
             f"{self.submit_program} refused the job: {said}\n"
             "Nothing is queued. Compare the request (--dry-run) with `hpcdl site show`."
         )
-
-
-def call(
-    command: Sequence[str], *, stdin: str = "", environment: dict[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            command,
-            input=stdin,
-            env=variables.for_command(command[0]) if environment is None else environment,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timers().scheduler_command,
-        )
-    except OSError as error:
-        raise SchedulerError(f"cannot run {command[0]}: {error.strerror}.") from None
-    except subprocess.TimeoutExpired as error:
-        raise SchedulerError(
-            f"{command[0]} gave no answer in {error.timeout:g} s. Is the scheduler down?"
-        ) from None
-
-
-def output_of(command: Sequence[str], *, tolerating: Sequence[str] = ()) -> str:
-    """Standard output. A failure raises, unless its message has one of the `tolerating` texts."""
-    reply = call(command)
-    said = " ".join(f"{reply.stderr} {reply.stdout}".split())
-    if reply.returncode and not any(text in said for text in tolerating):
-        raise SchedulerError(f"{command[0]} failed: {said[:500] or reply.returncode}")
-    return reply.stdout
 
 
 def merge_hosts(hosts: Iterable[Host]) -> list[Host]:

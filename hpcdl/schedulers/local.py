@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers import variables
 from hpcdl.schedulers.base import Host, QueueEntry, RemoteStart, Scheduler
 from hpcdl.sites.profile import Site
@@ -30,6 +31,13 @@ class Local(Scheduler):
             check=True,
         )
         return started.stdout.decode().strip()
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        import psutil
+
+        script = ["bash", str(folder.script)]
+        found = (one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == script)
+        return next((str(process.pid) for process in found), None)
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}.{index}"

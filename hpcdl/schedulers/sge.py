@@ -12,6 +12,7 @@ from typing import Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers import sge_discovery, sge_gpus
 from hpcdl.schedulers.base import (
     Host,
@@ -39,6 +40,7 @@ class Sge(Scheduler):
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
     open_mpi_component = "gridengine"
     grants_slots = True
+    requeues_by_exit_status = True
     books_job_resources_on_first_node = True
     harmless_signals = (signal.SIGUSR1,)  # the notice of a suspension
     id_shape = r"(\d+)(?:\.\d+-\d+:\d+)?"
@@ -56,6 +58,19 @@ class Sge(Scheduler):
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send(["-terse", *_A_BATCH_SCRIPT], site, script))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        return ["-ac", f"hpcdl={tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        if not (numbers := sorted({self.array_id(job_id) for job_id in self.query([])})):
+            return None
+        details = output_of(["qstat", "-j", ",".join(numbers)], tolerating=["do not exist"])
+        mark = rf"^context:.*\bhpcdl={tag}\b" if tag else rf"^cwd:\s+{re.escape(str(folder.path))}$"
+        for job in re.split(r"(?m)^job_number:\s+", details)[1:]:
+            if re.search(mark, job, re.MULTILINE):
+                return job.split()[0]
+        return None
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}.{index}"

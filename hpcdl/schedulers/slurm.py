@@ -15,6 +15,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.base.hostlist import expand_node_list
 from hpcdl.rank.environment import Position, position_in
 from hpcdl.runs.attempts import Cause, State
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -27,7 +28,7 @@ from hpcdl.schedulers.base import (
 from hpcdl.sites.profile import Site
 
 _NATIVE_STATES: dict[State, str] = {
-    "pending": "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
+    "pending": "PENDING EXPEDITING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
     "running": "RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STAGE_OUT STOPPED SUSPENDED",
     "completed": "COMPLETED",
     "failed": "FAILED BOOT_FAIL NODE_FAIL OUT_OF_MEMORY PREEMPTED",
@@ -35,6 +36,7 @@ _NATIVE_STATES: dict[State, str] = {
     "timeout": "TIMEOUT DEADLINE",
 }
 _STATES = {word: state for state, words in _NATIVE_STATES.items() for word in words.split()}
+_NO_CLUSTER = "Could not establish a configuration source"
 _TIME = r"(?:\d+-)?(?:\d+:)?\d+:\d+"
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script's, salloc's shell's and the like
 _GPUS_NOT_BY_NODE = (
@@ -55,6 +57,12 @@ class Slurm(Scheduler):
     can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's
     id_shape = r"(\d+(?:;[\w.-]*\w)?)"  # with its cluster, if one was chosen
     id_sentences = (r"Submitted batch job (\d+)(?: on cluster ([\w.-]*\w))?",)
+    requeues_by_command = True
+    never_starts_mark = (
+        r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints"
+        r"|Invalid(Account|QOS)|(QOS|Account)NotAllowed|QOSMin\w+|(QOS|Assoc)Max\w*Per(Job|Node)"
+    )
+    held_mark = "JobHeld|SPECIAL_EXIT|_HOLD|requeued held"
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "OUT_OF_MEMORY",
         "walltime": "TIMEOUT|TIME LIMIT",
@@ -62,12 +70,15 @@ class Slurm(Scheduler):
     }
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
-        if "Could not establish a configuration source" in reply.stderr:
+        if _NO_CLUSTER in reply.stderr:
             return (
                 "sbatch is installed on this machine, but belongs to no cluster. Submit from a "
                 "login node, or pass --scheduler local to run here."
             )
         return super()._refusal(reply)
+
+    def _is_unanswered(self, reply: subprocess.CompletedProcess[str]) -> bool:
+        return _NO_CLUSTER not in reply.stderr and super()._is_unanswered(reply)
 
     def verify(self, script: str, site: Site) -> None:
         reply = self._send(["--test-only"], site, script)
@@ -76,6 +87,24 @@ class Slurm(Scheduler):
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send(["--parsable"], site, script))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        has_own = re.search(rb"(?m)^#SBATCH.*--comment", script.read_bytes())
+        return [] if has_own else [f"--comment=hpcdl-{tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        cluster, script, found = _cluster_of(folder), f"|{folder.script}", None
+        for line in output_of([*_own_jobs(), *_on(cluster), "-o", "%F|%T|%k|%o"]).splitlines():
+            number, _, rest = line.strip().partition("|")
+            native, _, rest = rest.partition("|")
+            is_live = _STATES.get(native) in ("pending", "running", None) and native != "COMPLETING"
+            could_be = is_live and rest.endswith(script) and not (tag and rest.startswith("hpcdl-"))
+            if rest.startswith(f"hpcdl-{tag}|") or could_be:
+                found = f"{number};{cluster}" if cluster else number
+        return found
+
+    def requeue(self, job_id: str) -> None:
+        output_of(["scontrol", "requeue", self.shown_id(job_id)])
 
     def task_id(self, job_id: str, index: int) -> str:
         return re.sub(r"^\d+", rf"\g<0>_{index}", job_id)
@@ -87,8 +116,7 @@ class Slurm(Scheduler):
         return job_id.partition(";")[0]
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
-        # By user, not by id: squeue fails on a forgotten id, and -r unfolds pending arrays.
-        command = ["squeue", "-h", "-a", "-r", "-t", "all", "-u", getpass.getuser()]
+        command = [*_own_jobs(), "-r"]  # which unfolds pending arrays
         entries = {}
         for cluster in _by_cluster(job_ids) or [""]:
             for line in output_of([*command, *_on(cluster), "-o", "%i|%T|%r"]).splitlines():
@@ -96,7 +124,12 @@ class Slurm(Scheduler):
                     number, native, reason = line.strip().split("|", 2)
                     reason = "" if reason == "None" else reason
                     job_id = f"{number};{cluster}" if cluster else number
-                    entries[job_id] = QueueEntry(_STATES.get(native, "unknown"), native, reason)
+                    entries[job_id] = QueueEntry(
+                        _STATES.get(native, "unknown"),
+                        native,
+                        reason,
+                        is_ending=native == "COMPLETING",
+                    )
         return entries
 
     def explain(self, job_id: str) -> str:
@@ -202,6 +235,19 @@ class Slurm(Scheduler):
                 "queue": default if default in with_gpus else with_gpus[0],
             }
         return found
+
+
+def _own_jobs() -> list[str]:
+    """By user, not by id: squeue fails on an id that it has forgotten."""
+    return ["squeue", "-h", "-a", "-t", "all", "-u", getpass.getuser()]
+
+
+def _cluster_of(folder: RunDir) -> str:
+    with suppress(OSError):
+        option = r"(?m)^#SBATCH.*\s(?:-M ?|--clusters?[= ])([\w.,-]+)"
+        if found := re.search(option, folder.script.read_text(errors="replace")):
+            return found[1]
+    return os.environ.get("SBATCH_CLUSTERS", "")
 
 
 def _by_cluster(job_ids: Sequence[str]) -> dict[str, list[str]]:

@@ -14,7 +14,9 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import translate
 
 from hpcdl.base.gpu_vendors import GPU_VARIABLES
@@ -24,6 +26,8 @@ Environment = Mapping[str, str]
 
 LIBRARIES = "LD_LIBRARY_PATH"
 RANKS_LIBRARIES = "HPCDL_RANKS_LIBRARY_PATH"  # holds the set-up's, while ours is in force
+_TAG = "HPCDL_SUBMISSION"
+_tag = ContextVar[str | None]("tag", default=None)
 _ADDED = "HPCDL_ADDED"  # what the supervisor gave a rank, and what each replaced
 
 # Preferences for a person's own commands. They hide jobs, or change what a command does.
@@ -40,6 +44,7 @@ _RANK = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_* HOROVOD_CROSS_* HOROVOD_GLOO_RENDEZVOUS_*
     HPCDL_RUN_DIR HPCDL_JOB_NAME HPCDL_ATTEMPT HPCDL_DEADLINE* HPCDL_GRACE HPCDL_ENGINE HPCDL_GPUS
     HPCDL_HEARTBEAT_FD HPCDL_TERMINAL HPCDL_LAUNCH_ID HPCDL_ARCHIVE HPCDL_SWEEP_* HPCDL_ADDED
+    HPCDL_SUBMISSION
 """
 # By the variable that shows that we are inside such a job. Outside, QUEUE is the user's word.
 _SET_BY_JOB = {
@@ -120,9 +125,26 @@ def for_new_job(script: str, *, on_this_machine: bool = False) -> dict[str, str]
     outer = [names for sign, names in _SET_BY_JOB.items() if sign in shell]
     kept = _without(shell, _PREFERENCES, _RANK, _HOST_LISTS, *outer)
     kept |= _only(shell, _NOT_THE_JOB_S)
+    if tag := _tag.get():
+        kept[_TAG] = tag
     if on_this_machine:  # it can use no other GPUs than this process can
         return kept | _only(os.environ, _GPU_GRANTS)
     return _without(kept, _GPU_GRANTS, _SBATCH_SETTLED, *_overruling(script))
+
+
+@contextmanager
+def tagging(tag: str) -> Iterator[None]:
+    """A job that is submitted in the block carries this tag."""
+    token = _tag.set(tag)
+    try:
+        yield
+    finally:
+        _tag.reset(token)
+
+
+def take_own_tag() -> str | None:
+    """It is removed, or a script that a rank submits by hand would have it too."""
+    return os.environ.pop(_TAG, None)
 
 
 def after_set_up() -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcdl.base.log import note, warn
 from hpcdl.base.units import counted
-from hpcdl.monitor.status import ACTIVE, Status, statuses
+from hpcdl.monitor.status import Status, statuses
 from hpcdl.studies import scaling, scaling_table
 from hpcdl.studies.predict_link import choose_link
 from hpcdl.studies.scaling import Study
@@ -33,7 +33,7 @@ def collect(folder: Path, study: Study, min_efficiency: float) -> Findings:
     """Also saves the table and its plot in the folder."""
     started = scaling.started_runs(folder, study)
     found = statuses(started)  # first: a job that has ended by now has printed its report
-    unfinished = [status for status in found if status.state in ACTIVE or status.query_error]
+    unfinished = [status for status in found if status.may_be_alive and status.state != "failed"]
     return Findings(
         len(study.points),
         unfinished,

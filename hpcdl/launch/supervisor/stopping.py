@@ -50,13 +50,13 @@ class Stopping:
         self._received, self._last_signal_at = number, time.monotonic()
         self._ask("signal", number, f"received {signal_name(number)}")
         if number not in _WARNINGS:
-            self._kill_within(self._context.grace_seconds or DEFAULT_GRACE_SECONDS)
+            self._kill_after_grace(DEFAULT_GRACE_SECONDS)
 
     def cancel(self) -> None:
         if self.cause != "cancelled":
             self.cause = None
             self._ask("cancelled", signal.SIGTERM, "the run was cancelled")
-            self._kill_within(self._context.grace_seconds or self._context.timers.cancel_grace)
+            self._kill_after_grace(self._context.timers.cancel_grace)
 
     def is_overdue(self) -> bool:
         return time.time() >= min(self._kill_at, self._context.clock.kill_at - RECORD_SECONDS)
@@ -90,5 +90,8 @@ class Stopping:
         self._sent.add(number)
         self._signal_ranks(number)
 
-    def _kill_within(self, seconds: float) -> None:
-        self._kill_at = min(self._kill_at, time.time() + seconds)
+    def _kill_after_grace(self, default_seconds: float) -> None:
+        chosen = self._context.grace_seconds
+        self._kill_at = min(
+            self._kill_at, time.time() + (default_seconds if chosen is None else chosen)
+        )
