@@ -9,13 +9,16 @@ from hpcdl.base.errors import HpcdlError
 
 
 @contextmanager
-def replacing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+def replacing(path: Path, *, exclusive: bool = False, private: bool = False) -> Iterator[Path]:
     """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed.
 
     With `exclusive`, of several writers only the first succeeds: the rest get FileExistsError.
+    With `private`, no other user can read it at any moment, whatever the umask.
     """
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
     try:
+        if private:
+            aside.touch(mode=0o600, exist_ok=False)
         yield aside
         _sync(aside)
         if exclusive:
@@ -34,8 +37,8 @@ def replacing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
-    with replacing(path, exclusive=exclusive) as aside:
+def write_text(path: Path, text: str, *, exclusive: bool = False, private: bool = False) -> None:
+    with replacing(path, exclusive=exclusive, private=private) as aside:
         aside.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
