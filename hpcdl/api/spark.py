@@ -44,6 +44,7 @@ def plan(
     request = Request(**fields, engine="torch", scheduler=LOCAL.name, gpus=devices, cpu=not devices)
     if not request.command:
         raise InputError("there is nothing to run. Write the command after --.")
+    checks.refuse_exposed_secrets(request)
     return request, Application(
         master=master,
         name=request.name or default_name(request),

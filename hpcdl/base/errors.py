@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from hpcdl.base import log
+from hpcdl.base.secrets import without_passwords
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -17,6 +18,9 @@ class HpcdlError(Exception):
     """The job or the work failed. The message gives the cause and the fix."""
 
     exit_code = EXIT_FAILED
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_passwords(one) if isinstance(one, str) else one for one in args))
 
 
 class InputError(HpcdlError):

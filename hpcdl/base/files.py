@@ -9,23 +9,28 @@ from hpcdl.base.errors import HpcdlError
 
 
 @contextmanager
-def replacing(path: Path, *, exclusive: bool = False, private: bool = False) -> Iterator[Path]:
+def replacing(
+    path: Path, *, exclusive: bool = False, private: bool = False, synced: bool = True
+) -> Iterator[Path]:
     """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed.
 
     With `exclusive`, of several writers only the first succeeds: the rest get FileExistsError.
     With `private`, no other user can read it at any moment, whatever the umask.
+    Without `synced` it is much quicker, and a crash of the machine may lose it.
     """
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
     try:
         if private:
             aside.touch(mode=0o600, exist_ok=False)
         yield aside
-        _sync(aside)
+        if synced:
+            _sync(aside)
         if exclusive:
             _link(aside, path)
         else:
             aside.replace(path)
-        _sync(path.parent)
+        if synced:
+            _sync(path.parent)
     except FileExistsError:
         raise
     except OSError as error:
@@ -37,8 +42,10 @@ def replacing(path: Path, *, exclusive: bool = False, private: bool = False) -> 
         aside.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, *, exclusive: bool = False, private: bool = False) -> None:
-    with replacing(path, exclusive=exclusive, private=private) as aside:
+def write_text(
+    path: Path, text: str, *, exclusive: bool = False, private: bool = False, synced: bool = True
+) -> None:
+    with replacing(path, exclusive=exclusive, private=private, synced=synced) as aside:
         aside.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 

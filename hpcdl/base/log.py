@@ -7,20 +7,22 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
+from hpcdl.base.secrets import without_passwords
+
 if TYPE_CHECKING:
     import logging
 
 
 def note(message: str) -> None:
-    _logger().info(message, stacklevel=2)
+    _logger().info(without_passwords(message), stacklevel=2)
 
 
 def warn(message: str) -> None:
-    _logger().warning(message, stacklevel=2)
+    _logger().warning(without_passwords(message), stacklevel=2)
 
 
 def error(message: str) -> None:
-    _logger().error(message, stacklevel=2)
+    _logger().error(without_passwords(message), stacklevel=2)
 
 
 @cache

@@ -1,10 +1,12 @@
 """`hpcdl submit`"""
 
+import sys
 from typing import Any
 
 import click
 
 from hpcdl import api
+from hpcdl.base.secrets import keep_private
 from hpcdl.cli import options
 from hpcdl.cli import request_flags as request
 from hpcdl.cli.endings import report_queued
@@ -26,6 +28,8 @@ def command(wait: bool, dry_run: bool, as_json: bool, **fields: Any) -> None:
     """
     asked = request.request_from(fields)
     if dry_run:
-        print(api.dry_run(asked), end="")
+        script = api.dry_run(asked)
+        keep_private(sys.stdout)
+        print(script, end="")
     else:
         report_queued(api.submit_sweep(asked), wait=wait, as_json=as_json)

@@ -34,9 +34,9 @@ def refuse_credentials(text: str) -> None:
     """Refuse a URL that carries a secret, without repeating it."""
     if _SECRET.search(text):
         raise InputError(
-            "a URL holds a password or a token, which would be saved in the job script and its "
-            "logs. Take it out, and keep it in ~/.aws/credentials, ~/.config/fsspec/*.json or "
-            "the environment."
+            "a URL holds a password or a token, which other users could read on a command line "
+            "or in a log. Take it out, and keep it in ~/.aws/credentials, "
+            "~/.config/fsspec/*.json or the environment (--env)."
         )
 
 

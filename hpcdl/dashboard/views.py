@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import re
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.secrets import without
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.progress import duration, facts, progress_of
 from hpcdl.monitor.status import Status
@@ -19,6 +19,7 @@ from hpcdl.runs import following
 from hpcdl.runs.attempts import AttemptEnd, read_ends
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.metrics import finite
+from hpcdl.runs.record import read_job
 from hpcdl.runs.summary import Summary
 
 LOG_BYTES = 32 << 10
@@ -61,13 +62,13 @@ class RunView:
         }
 
     def details(self) -> dict[str, Any]:
-        run = self.status.run
+        run, secrets = self.status.run, _secrets(self.status.run)
         return {
             "facts": facts(self.status, progress_of(self.status, self.summary)),
-            "why": self._why,
-            "attempts": [_attempt(end) for end in _ends(run)],
+            "why": without(secrets, self._why),
+            "attempts": [_attempt(end, secrets) for end in _ends(run)],
             "settings": self._settings(),
-            "log": _as_a_terminal_shows(following.log_tail(run, LOG_BYTES)),
+            "log": without(secrets, _as_a_terminal_shows(following.log_tail(run, LOG_BYTES))),
         }
 
     @cached_property
@@ -82,7 +83,6 @@ class RunView:
             return str(error)
 
     def _settings(self) -> dict[str, str]:
-        """Not --env, which may hold secrets."""
         summary, training = self.summary, self.summary.training
         values: dict[str, object] = {}
         if training:
@@ -91,7 +91,7 @@ class RunView:
         values |= {"nodes": summary.resources.nodes, "gpus": summary.resources.gpus}
         values |= {**summary.sweep, "engine": summary.engine}
         if summary.command and not training:
-            values["command"] = shlex.join(summary.command)
+            values["command"] = " ".join(summary.command)
         return {
             key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_SETTING]
             for key, value in values.items()
@@ -105,13 +105,19 @@ def _ends(run: RunDir) -> list[AttemptEnd]:
     return []
 
 
-def _attempt(end: AttemptEnd) -> dict[str, Any]:
+def _secrets(run: RunDir) -> list[str]:
+    with suppress(HpcdlError):  # another user's run
+        return read_job(run).possible_secrets
+    return []
+
+
+def _attempt(end: AttemptEnd, secrets: list[str]) -> dict[str, Any]:
     return {
         "number": end.attempt,
         "state": end.state,
         "ended": end.ended_at,
         "iterations": end.iterations,
-        "summary": explain_end(end, None).summary,
+        "summary": without(secrets, explain_end(end, None).summary),
     }
 
 

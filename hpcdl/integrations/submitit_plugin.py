@@ -139,6 +139,7 @@ class HpcdlExecutor(core.Executor):
         )
         paths.folder.mkdir(parents=True, exist_ok=True)
         delayed.set_timeout(minutes, self.max_num_timeout)
+        paths.submitted_pickle.touch(mode=0o600)  # it holds the arguments
         delayed.dump(paths.submitted_pickle)
         submit(request)
         paths.submission_file.symlink_to(_run_of(paths).script)

@@ -6,15 +6,18 @@ Its first step is `python -m hpcdl.queueing.by_hand FOLDER`, with those lines on
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.base.errors import HpcdlError, InputError, reported_errors
 from hpcdl.base.files import write_text
+from hpcdl.base.log import note
 from hpcdl.base.paths import working_folder
+from hpcdl.base.secrets import looks_secret
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
@@ -24,11 +27,29 @@ from hpcdl.schedulers.registry import scheduler_named
 class Unwritten(msgspec.Struct):
     asked_in: str  # the folder that --stage's paths count from
     jobs: dict[str, Job]  # by run directory
+    from_shell: list[str] = []  # --env names whose values the submitting shell exports
 
 
-def unwritten_lines(jobs: Mapping[RunDir, Job]) -> Iterator[str]:
+def without_secrets(jobs: Mapping[RunDir, Job]) -> tuple[dict[RunDir, Job], list[str]]:
+    """The jobs less the variables that look secret, and their names. A dry run gets passed on."""
+    first = next(iter(jobs.values()))
+    names = [
+        name
+        for name, value in first.request.env.items()
+        if looks_secret(name, value) and value not in first.sweep.values()
+    ]
+    if names:
+        note(f"This script leaves out {', '.join(names)}. To submit it by hand, export that first.")
+    return {
+        run: _with_env(job, {k: v for k, v in job.request.env.items() if k not in names})
+        for run, job in jobs.items()
+    }, names
+
+
+def unwritten_lines(jobs: Mapping[RunDir, Job], from_shell: Sequence[str]) -> Iterator[str]:
     """JSON, with a line for each key of a record. No line can be taken for a directive."""
-    yield f'{{"asked_in": {json.dumps(str(working_folder()))}, "jobs": {{'
+    yield f'{{"asked_in": {json.dumps(str(working_folder()))},'
+    yield f' "from_shell": {json.dumps(from_shell)}, "jobs": {{'
     for number, (run, job) in enumerate(jobs.items(), 1):
         keys = msgspec.to_builtins(job).items()
         body = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in keys)
@@ -45,6 +66,12 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     jobs = {RunDir(Path(path)): job for path, job in unwritten.jobs.items()}
     if not (new := {run: job for run, job in jobs.items() if not _holds(run, job)}):
         return
+    if missing := [name for name in unwritten.from_shell if name not in os.environ]:
+        raise InputError(
+            f"this script leaves out {', '.join(missing)}. Export that, and submit it."
+        )
+    exported = {name: os.environ[name] for name in unwritten.from_shell}
+    jobs = {run: _with_env(job, job.request.env | exported) for run, job in jobs.items()}
     first = next(iter(jobs.values()))
     scheduler = scheduler_named(first.site.scheduler)
     own_id = scheduler.own_job_id()
@@ -57,7 +84,7 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     for index, (run, job) in enumerate(jobs.items(), 1):
         if run in new and not _holds(run, job):
             submissions.clear_for_new_start(run)
-            write_text(run.script, render_script(job, run))
+            write_text(run.script, render_script(job, run), private=True)
             record = submissions.begin_submission(run, scheduler.name)
             record.job_id = own_id and (
                 own_id if run == folder else scheduler.sibling_id(own_id, index)
@@ -67,6 +94,10 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     if folder not in jobs:
         catalog.write_sweep(folder, list(jobs))
     catalog.remember(folder)
+
+
+def _with_env(job: Job, variables: dict[str, str]) -> Job:
+    return replace(job, request=replace(job.request, env=variables))
 
 
 def _holds(run: RunDir, job: Job) -> bool:

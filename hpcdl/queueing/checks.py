@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.hostlist import expand_node_list
-from hpcdl.base.log import note, warn
+from hpcdl.base.log import warn
 from hpcdl.base.paths import absolute
 from hpcdl.base.units import counted
 from hpcdl.config.urls import refuse_credentials
@@ -22,7 +22,7 @@ from hpcdl.runs.request import Request, check_word, parse_gpu_indices
 from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
-_SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(API|ACCESS)_KEY")
+MAX_EXCLUDED_HOSTS = 10_000  # each is named in a directive
 
 
 def checked(request: Request) -> Request:
@@ -30,7 +30,8 @@ def checked(request: Request) -> Request:
     if request.stage_data:
         overrides = [*request.overrides, "stage_data=true"]
         request = replace(request, overrides=overrides, stage_data=False)
-    return with_absolute_paths(without_secrets(request))
+    refuse_exposed_secrets(request)
+    return with_absolute_paths(request)
 
 
 def with_absolute_paths(request: Request) -> Request:
@@ -55,23 +56,28 @@ def with_absolute_paths(request: Request) -> Request:
     return replace(request, exclude=_host_names(request.exclude), **changes)
 
 
-def without_secrets(request: Request) -> Request:
-    """The script and run.json are kept for ever, so a secret travels in the environment instead."""
-    for word in [*request.command, *request.overrides, request.container or ""]:
-        if "://" in word:
-            refuse_credentials(word)
-    secrets = {name: value for name, value in request.env.items() if _SECRET_NAME.search(name)}
-    if secrets:
-        note(f"{', '.join(secrets)} goes to the job unsaved. To resume the run, export it first.")
-        os.environ.update(secrets)
-    return replace(request, env={k: v for k, v in request.env.items() if k not in secrets})
+def refuse_exposed_secrets(request: Request) -> None:
+    """Only --env is private all the way to the ranks, and a program's name is shown everywhere."""
+    for name in Request.__struct_fields__:
+        value = getattr(request, name)
+        for word in value if isinstance(value, list) else [value]:
+            if isinstance(word, str) and "://" in word:
+                refuse_credentials(word)
+    program = "".join(request.command[:1])
+    if assigned := re.match(r"([A-Za-z_]\w*)=", program):
+        raise InputError(f"the command starts by setting {assigned[1]}. Use --env for that.")
+    if re.search(r"^[^/]*\s|\s-", program) and not os.path.exists(program):
+        raise InputError(
+            "the whole command is one word, so there is no such executable. "
+            "Take its quotes away, or write `bash -c` before it."
+        )
 
 
 def _host_names(lists: list[str]) -> list[str]:
     for text in lists:
-        if not re.fullmatch(r"([\w.,-]|\[\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*\])+", text):
+        if not re.fullmatch(r"([\w.,-]|\[\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*\])+", text):
             raise InputError(f"--exclude cannot be {text!r}. Write host names: a,b or n[01-04].")
-    names = [name for text in lists for name in expand_node_list(text)]
+    names = expand_node_list(",".join(lists), "--exclude", MAX_EXCLUDED_HOSTS)
     for name in names:
         check_word("--exclude", name)
     return names

@@ -10,6 +10,9 @@ from hpcdl.base.quoting import quote
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, flag_of, parse_gpu_indices
 
+# Stands for the command in run.json: every user of a node can read a command line.
+RECORDED_COMMAND = "@run.json"
+
 _OPTIONAL = (
     "hostfile",
     "gpu",
@@ -26,8 +29,8 @@ def command_line(job: Job) -> str:
     return " ".join('"$PYTHON"' if word == job.python else quote(word) for word in job.command)
 
 
-def launch_flags(job: Job) -> list[str]:
-    """Quoted, as the lines that they are wrapped into."""
+def launch_flags(job: Job, *, has_record: bool) -> list[str]:
+    """Quoted, as the lines that they are wrapped into. A dry run's script may have no record."""
     request, asked = job.request, job.resources
     lines = [
         f"--scheduler {job.site.scheduler} --engine {job.engine} --nodes {asked.nodes} "
@@ -36,6 +39,8 @@ def launch_flags(job: Job) -> list[str]:
     lines += ["--server"] * request.servers + ["--requeue"] * request.requeue
     values = {flag_of(name): getattr(request, name) for name in _OPTIONAL}
     lines += [f"{flag} {quote(value)}" for flag, value in values.items() if value is not None]
+    if has_record:
+        return [*lines, f"-- {RECORDED_COMMAND}"]
     lines += [f"--env {quote(f'{name}={value}')}" for name, value in request.env.items()]
     return [*lines, f"-- {command_line(job)}"]
 
@@ -58,9 +63,10 @@ def with_launch_flags(job: Job, flags: Request) -> Job:
         cores=asked.cores if flags.cores is None else flags.cores or None,
         gpus=gpus,
     )
+    pieces = [job.command if word == RECORDED_COMMAND else [word] for word in flags.command]
     return replace(
         job,
-        command=flags.command or job.command,
+        command=[word for piece in pieces for word in piece] or job.command,
         engine=job.engine if flags.engine == "auto" else flags.engine,
         request=request,
         resources=resources,

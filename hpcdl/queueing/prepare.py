@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
 from hpcdl.base.paths import working_folder
+from hpcdl.base.secrets import shown_value
 from hpcdl.launch.engine import settle_engine
 from hpcdl.queueing import checks
 from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
@@ -60,7 +61,7 @@ def prepare(request: Request) -> Prepared:
     name = request.name or default_name(request)
     jobs: list[Job] = []
     for point in points:
-        label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
+        label = " ".join([name, *(f"{k}={shown_value(k, v)}" for k, v in point.items())])
         job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
         checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))

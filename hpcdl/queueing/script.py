@@ -65,7 +65,7 @@ def render_script(
         "ranks_libraries": variables.RANKS_LIBRARIES,
         "conda_base": _conda_base(),
         "command_line": command_line(job),
-        "launch_flags": launch_flags(job),
+        "launch_flags": launch_flags(job, has_record=not unwritten),
         "unwritten": unwritten,
     }
     own = request.template or site.template

@@ -1,14 +1,13 @@
 """Freezing the user's code at submission, so that later edits do not change the job."""
 
 import os
-import shutil
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcdl.base.errors import InputError
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.paths import absolute, working_folder
 from hpcdl.base.text import read_text
 from hpcdl.runs.directory import RunDir
@@ -44,27 +43,38 @@ class Stage:
         return flag + str(path) if text.startswith("../") else word
 
     def copy(self, run: RunDir, command: list[str]) -> None:
-        shutil.rmtree(run.stage, ignore_errors=True)
-        self.frozen(self.cwd, run).mkdir(parents=True)
-        for file in self.files:
-            target = self.frozen(file, run)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if file.is_dir():  # a link to a folder
-                target.symlink_to(absolute(file.parent / file.readlink()))
-            else:
-                shutil.copy2(file, target)
+        """Into a stage/ that may hold earlier code, and what jobs wrote beside it."""
+        from hpcdl.queueing.stage_folder import Source, update_stage
+
+        sources = {
+            file.relative_to(self.base): (
+                Source(absolute(file.parent / file.readlink()), is_link=True)
+                if file.is_dir()  # a link to a folder
+                else Source(file)
+            )
+            for file in self.files
+        }
         # Data that the command names is usually ignored by git: link it rather than lose it.
-        for _, text in map(_split_flag, command):
-            path = _located(text)
-            if (
-                os.path.exists(text)
-                and not os.path.isabs(text)
-                and working_folder() in path.parents
-            ):
-                target = self.frozen(self.cwd, run) / path.relative_to(working_folder())
-                if not target.exists():
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    target.symlink_to(path)
+        folders = {parent for name in sources for parent in name.parents}
+        for path in self._named_below(command):
+            name = self.cwd.relative_to(self.base) / path.relative_to(working_folder())
+            if name not in folders and sources.keys().isdisjoint([name, *name.parents]):
+                sources[name] = Source(path, is_link=True)
+        try:
+            update_stage(run, {str(name): source for name, source in sources.items()})
+            self.frozen(self.cwd, run).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise HpcdlError(
+                f"cannot stage {error.filename or run.stage}: {error.strerror}. "
+                "Check the permissions, the free space and your quota."
+            ) from None
+
+    @staticmethod
+    def _named_below(command: list[str]) -> list[Path]:
+        """What the command names inside the working folder, each folder before its files."""
+        texts = [text for _, text in map(_split_flag, command) if not os.path.isabs(text)]
+        paths = {_located(text) for text in texts if os.path.exists(text)}
+        return sorted(path for path in paths if working_folder() in path.parents)
 
 
 def plan_stage(paths: list[str], command: list[str]) -> Stage:

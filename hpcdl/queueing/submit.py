@@ -14,7 +14,7 @@ from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.status import ACTIVE, statuses
 from hpcdl.queueing import checks, preflight
-from hpcdl.queueing.by_hand import unwritten_lines
+from hpcdl.queueing.by_hand import unwritten_lines, without_secrets
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
 from hpcdl.runs import catalog, leases, submissions
@@ -30,7 +30,7 @@ STOPPING_SECONDS = 20.0
 def dry_run(request: Request) -> str:
     prepared = prepare(request)
     folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=False)
-    jobs = prepared.placed(folder)
+    jobs, from_shell = without_secrets(prepared.placed(folder))
     first = next(iter(jobs.values()))
     scheduler_named(first.site.scheduler).check_path(folder.path)
     announce(first, len(jobs))
@@ -39,7 +39,7 @@ def dry_run(request: Request) -> str:
     preflight.note_skipped_checks(first)
     if scheduler_named(first.site.scheduler).has_queue:
         note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
-    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs)))
+    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs, from_shell)))
 
 
 def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
@@ -86,10 +86,10 @@ def queue(
             # Before the job id is known: the job may start before the submit command returns.
             records[run] = submissions.begin_submission(run, scheduler.name, counted_from)
             if run != folder:
-                write_text(run.script, render_script(job, run))
+                write_text(run.script, render_script(job, run), private=True)
         if folder not in jobs:
             catalog.write_sweep(folder, list(jobs))
-        write_text(folder.script, script)
+        write_text(folder.script, script, private=True)
         job_id = scheduler.submit(folder.script, _billed(first).site)
     for index, (run, record) in enumerate(records.items(), 1):
         record.job_id = job_id if run == folder else scheduler.task_id(job_id, index)
@@ -180,6 +180,7 @@ def _claimed_folder(request: Request, prepared: Prepared) -> Iterator[RunDir]:
 def _restored_on_failure(run: RunDir) -> Iterator[None]:
     files = (
         run.record_file,
+        run.summary_file,
         run.submission_file,
         run.script,
         run.cancellation_file,
@@ -191,7 +192,8 @@ def _restored_on_failure(run: RunDir) -> Iterator[None]:
     except BaseException:
         for file in files:
             if file in before:
-                write_text(file, before[file].decode(errors="surrogateescape"))
+                text = before[file].decode(errors="surrogateescape")
+                write_text(file, text, private=file in (run.record_file, run.script))
             else:
                 file.unlink(missing_ok=True)
         raise

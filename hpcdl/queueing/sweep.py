@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import warn
+from hpcdl.base.secrets import shown_value
 from hpcdl.runs.request import Request
 
 MAX_SWEEP_RUNS = 1000  # Slurm's default limit on an array
@@ -19,7 +20,9 @@ def sweep_points(request: Request) -> list[dict[str, str]]:
         key, _, listed = text.partition("=")
         values = re.findall(r"(?:[^,\[]|\[[^\]]*\])+", listed)  # [1,2] is one value
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", key, re.ASCII) or not values or key in axes:
-            raise InputError(f"--sweep cannot be {text!r}. Write KEY=A,B, and each key once.")
+            raise InputError(
+                f"--sweep cannot be {shown_value(key, text)!r}. Write KEY=A,B, and each key once."
+            )
         axes[key] = values
         if request.command and not any(f"{{{key}}}" in word for word in request.command):
             warn(f"the command has no {{{key}}}, so only ${_variable(key)} will carry the value.")

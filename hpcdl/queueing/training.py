@@ -1,7 +1,12 @@
 """The trainer's plan for a request, and for a run that is being continued."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import warn
+from hpcdl.base.secrets import looks_secret
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
@@ -19,16 +24,17 @@ def plan_for(
     from hpcdl.config.training import plan_training
 
     earlier = read_job(run).training if run and run.exists() and listing(run) else None
-    plan = plan_training(
-        request.solver or "",
-        overrides=request.overrides,
-        weights=request.weights,
-        snapshot=request.snapshot,
-        global_batch=request.global_batch or (earlier.global_batch if earlier else None),
-        parallel=request.parallel,
-        keep=request.keep,
-        ranks=ranks,
-    )
+    with _credentials(request):
+        plan = plan_training(
+            request.solver or "",
+            overrides=request.overrides,
+            weights=request.weights,
+            snapshot=request.snapshot,
+            global_batch=request.global_batch or (earlier.global_batch if earlier else None),
+            parallel=request.parallel,
+            keep=request.keep,
+            ranks=ranks,
+        )
     if not quiet:
         for warning in plan.warnings:
             warn(warning)
@@ -46,6 +52,20 @@ def solver_asks_for_gpu(request: Request) -> bool:
 
     solver = read_solver(find_solver(request.solver), request.overrides).solver
     return request.gpus is None and solver.solver_mode == "GPU"
+
+
+@contextmanager
+def _credentials(request: Request) -> Iterator[None]:
+    """Planning lists the data, and a remote store's client looks for keys in the environment."""
+    given = {name: value for name, value in request.env.items() if looks_secret(name, value)}
+    before = {name: os.environ[name] for name in given if name in os.environ}
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name in given:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _check_same_experiment(run: RunDir, earlier: TrainingPlan, now: TrainingPlan) -> None:

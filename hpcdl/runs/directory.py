@@ -17,12 +17,22 @@ class RunDir:
         return self.path / "run.json"
 
     @property
+    def summary_file(self) -> Path:
+        """What other users may know of run.json, which only its owner can read."""
+        return self.path / "summary.json"
+
+    @property
     def script(self) -> Path:
         return self.path / "job.sh"
 
     @property
     def stage(self) -> Path:
         return self.path / "stage"
+
+    @property
+    def staged_list(self) -> Path:
+        """Tells the files that hpcdl put in stage/ from those that a job wrote."""
+        return self.path / "stage.json"
 
     @property
     def logs(self) -> Path:
@@ -96,7 +106,9 @@ class RunDir:
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
-        write_json(self.record_file, record)
+        write_json(
+            self.record_file, record, private=True
+        )  # any argument or variable may be a secret
 
     def result(self) -> dict[str, Any] | None:
         """What the trainer wrote when it last stopped: `state`, `iterations`, `test`."""

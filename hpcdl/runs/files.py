@@ -15,8 +15,9 @@ FORMAT = 1  # of these files. Snapshots have a number of their own.
 Stored = TypeVar("Stored")
 
 
-def write_json(path: Path, record: Mapping[str, Any], *, exclusive: bool = False) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n", exclusive=exclusive)
+def write_json(path: Path, record: Mapping[str, Any], **how: bool) -> None:
+    """`how` are the options of `write_text`."""
+    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n", **how)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

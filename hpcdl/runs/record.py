@@ -7,11 +7,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
+from hpcdl.base.secrets import looks_secret, possible_secrets, shown_command
 from hpcdl.base.units import counted, format_clock, format_mib
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import typed
 from hpcdl.runs.request import Request
+from hpcdl.runs.summary import write_summary
 from hpcdl.sites.profile import Site
 
 TRAINER = ["-m", "hpcdl.train"]
@@ -72,6 +74,17 @@ class Job(Struct, kw_only=True):
         return self.training is not None or self.request.requeue
 
     @property
+    def shown_command(self) -> str:
+        return " ".join(shown_command(self.command))
+
+    @property
+    def possible_secrets(self) -> list[str]:
+        """To hide where the job's output is quoted. A sweep's values are its runs' labels."""
+        labels = {value for key, value in self.sweep.items() if not looks_secret(key, value)}
+        values = possible_secrets(self.command, self.request.env.values())
+        return [value for value in values if value not in labels]
+
+    @property
     def is_builtin(self) -> bool:
         """Whether the ranks are hpcdl's own, whose libraries and allocator we may choose."""
         words = self.command
@@ -84,4 +97,6 @@ def read_job(run: RunDir) -> Job:
 
 
 def write_job(run: RunDir, job: Job) -> None:
-    run.write_record(msgspec.to_builtins(job))
+    record = msgspec.to_builtins(job)
+    write_summary(run, record)
+    run.write_record(record)

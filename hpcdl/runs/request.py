@@ -92,9 +92,12 @@ class Request(Struct, kw_only=True, omit_defaults=True):
                 setattr(self, name, _converted(name, value, kind))
         for name in ("queue", "project", "qos", "gpu_type", "mail"):
             check_word(flag_of(name), getattr(self, name))
-        for name in self.env:
+        for number, name in enumerate(self.env, 1):  # not by its text, which may be a secret
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                raise InputError(f"--env: {name!r} is not a variable's name. Write NAME=VALUE.")
+                raise InputError(
+                    f"--env number {number} does not start with a variable's name. "
+                    "Write NAME=VALUE, with letters, digits and _ in NAME."
+                )
         if any(not line.isprintable() for line in self.directives):
             raise InputError("--directive takes one line. Repeat the flag for more.")
         if any("\0" in text for text in [*self.command, *self.env.values(), self.name or ""]):
@@ -134,9 +137,9 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
 
 def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
-    for text in texts:
+    for number, text in enumerate(texts, 1):
         if "=" not in text:
-            raise InputError(f"--env {text!r} has no value. Write NAME=VALUE.")
+            raise InputError(f"--env number {number} has no value. Write NAME=VALUE.")
     return {text.partition("=")[0]: text.partition("=")[2] for text in texts}
 
 

@@ -1,16 +1,18 @@
 """The part of run.json that is shown of a run: quick to read, and no key of it is required.
 
-Every field is one of `Job`'s, by the same name.
+Every field is one of `Job`'s, by the same name. It holds no argument and no variable, so a copy
+is kept in summary.json for the users who cannot read run.json.
 """
 
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, to_builtins
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.secrets import shown_command, shown_value, without_passwords
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.files import typed
+from hpcdl.runs.files import read_json, typed, write_json
 
 
 class RequestSummary(Struct):
@@ -47,8 +49,27 @@ class Summary(Struct, kw_only=True):
 
 
 def read_summary(run: RunDir) -> Summary:
-    summary = typed(run.record(), Summary, run.record_file)
-    summary.name = summary.name or run.path.name
+    try:
+        record = run.record()
+    except HpcdlError as error:
+        is_private = isinstance(error.__cause__, PermissionError)
+        if not is_private or (copy := read_json(run.summary_file)) is None:
+            raise
+        record = copy
+    return _summary_of(run, record)
+
+
+def write_summary(run: RunDir, record: dict[str, Any]) -> None:
+    write_json(run.summary_file, to_builtins(_summary_of(run, record)), synced=False)
+
+
+def _summary_of(run: RunDir, record: dict[str, Any]) -> Summary:
+    summary = typed(record, Summary, run.record_file)
+    summary.command = shown_command(summary.command)
+    for key, value in summary.sweep.items():
+        summary.sweep[key] = shown_value(key, value)
+        summary.name = summary.name.replace(f"{key}={value}", f"{key}={summary.sweep[key]}")
+    summary.name = without_passwords(summary.name) or run.path.name
     return summary
 
 

@@ -61,10 +61,12 @@ def test_any_text_reaches_the_ranks_unchanged(argument, value, name):
     assert (rank["environment"]["A"], rank["environment"]["HPCDL_JOB_NAME"]) == (value, name)
 
 
-def test_credentials_reach_the_ranks_but_no_file():
+def test_credentials_reach_the_ranks_but_no_shared_file():
     check = ["sh", "-c", '[ "${#AWS_SECRET_ACCESS_KEY}" = 7 ]']
     hpcdl(*SUBMIT, "--env", "AWS_SECRET_ACCESS_KEY=hunter2", "--wait", "--", *check)
-    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    files = [
+        path for path in Path("run").rglob("*") if path.is_file() and path.stat().st_mode & 0o077
+    ]
     assert not any(b"hunter2" in path.read_bytes() for path in files)
     refused = hpcdl("submit", "--", "true", "s3://me:hunter2@bucket/data", status=2)
     assert "hunter2" not in refused.stderr

@@ -23,10 +23,12 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.files import write_text
 from hpcdl.launch.starters.spark_application import Application
 
 STOP_SECONDS = 30
 
+_SETTINGS = "settings.json"
 _DRIVER = f"import sys\nfrom {__name__} import drive\ndrive(sys.argv[1], int(sys.argv[2]))\n"
 
 
@@ -53,8 +55,17 @@ def executors(application: Application, log: Path) -> Iterator[tuple[list[str], 
     with tempfile.TemporaryDirectory(prefix="hpcdl-") as folder, log.open("ab") as output:
         script, address = Path(folder, "driver.py"), os.path.join(folder, "socket")
         script.write_text(_DRIVER)
+        write_text(
+            Path(folder, _SETTINGS), json.dumps(application.private_settings()), private=True
+        )
         driver = subprocess.Popen(
-            [program, *application.options(), script, address, str(application.num_executors)],
+            [
+                program,
+                *application.submit_options(),
+                script,
+                address,
+                str(application.num_executors),
+            ],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -108,7 +119,7 @@ def _cause(text: str) -> str:
 
 def drive(address: str, count: int) -> None:
     """The Spark driver's program."""
-    from pyspark import SparkContext
+    from pyspark import SparkConf, SparkContext
 
     listener, contexts = socket.socket(socket.AF_UNIX), list[SparkContext]()
     listener.bind(address)
@@ -126,7 +137,8 @@ def drive(address: str, count: int) -> None:
             os._exit(0)
 
     threading.Thread(target=end_with_owner, daemon=True).start()
-    contexts.append(SparkContext())
+    settings = json.loads(Path(address).with_name(_SETTINGS).read_text())
+    contexts.append(SparkContext(conf=SparkConf().setAll(list(settings.items()))))
     stage = contexts[0].parallelize(range(count), count).barrier()
     hosts = sorted(stage.mapPartitions(_name_host).collect())
     _say(owner, hosts=hosts)

@@ -4,17 +4,24 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.secrets import shown_value
 from hpcdl.base.units import counted, parse_mib
+from hpcdl.config.urls import refuse_credentials
 
 EXECUTOR_WAIT_SECONDS = 600
 
 _LOCAL_MASTER = re.compile(
     r"local(?:\[(?P<threads>\d+|\*)(?:, *\d+)?\])?"
     r"|local-cluster\[ *(?P<workers>\d+) *, *(?P<cores>\d+) *, *\d+ *\]"
+)
+# What spark-submit itself acts on, before there is a driver.
+_FOR_SUBMIT = re.compile(
+    r"spark\.(driver|jars|files|archives|submit|pyspark|kerberos|master|remote|api|plugins"
+    r"|yarn\.(dist|keytab|principal))\b"
 )
 
 
@@ -38,7 +45,10 @@ class Application:
         self._check_master()
         for setting in self.conf:
             if not re.match(r"spark\.[^=\s]+=", setting):
-                raise InputError(f"--conf cannot be {setting!r}. Write spark.KEY=VALUE.")
+                key = re.split(r"[=:\s]", setting)[0]  # the rest may be a secret
+                raise InputError(f"--conf cannot be {key!r}. Write spark.KEY=VALUE.")
+        for text in (self.master, *self.files, *self.archives):
+            refuse_credentials(text)
         for flag, lists in (("--files", self.files), ("--archives", self.archives)):
             for entry in (entry for text in lists for entry in text.split(",")):
                 path, _, alias = entry.partition("#")
@@ -65,7 +75,20 @@ class Application:
             )
 
     def options(self) -> list[str]:
-        """For spark-submit."""
+        """All of them, to show."""
+        return self._words({k: shown_value(k, str(v)) for k, v in self._settings().items()})
+
+    def submit_options(self) -> list[str]:
+        """For spark-submit's command line, which every user of this machine can read."""
+        private = self.private_settings()
+        return self._words({k: v for k, v in self._settings().items() if k not in private})
+
+    def private_settings(self) -> dict[str, str]:
+        """Those of --conf that can wait until the driver runs. It reads them from a file."""
+        given = dict(setting.split("=", 1) for setting in self.conf)
+        return {key: value for key, value in given.items() if not _FOR_SUBMIT.match(key)}
+
+    def _settings(self) -> dict[str, object]:
         settings: dict[str, object] = {
             "spark.executor.instances": self.num_executors,
             "spark.cores.max": self.num_executors * self.executor_cores,  # a standalone master's
@@ -87,7 +110,9 @@ class Application:
             )
         if self.mem:  # the ranks live outside the JVM's heap, but inside YARN's container
             settings["spark.executor.memoryOverhead"] = f"{parse_mib(self.mem, '--mem')}m"
-        settings |= dict(setting.split("=", 1) for setting in self.conf)
+        return settings | dict(setting.split("=", 1) for setting in self.conf)
+
+    def _words(self, settings: Mapping[str, object]) -> list[str]:
         flags = {
             "--master": self.master,
             "--deploy-mode": "client",  # the driver must be beside the supervisor
