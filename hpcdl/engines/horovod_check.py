@@ -1,10 +1,11 @@
-"""Run under mpirun by `hpcdl setup horovod`: each collective, with a known answer."""
+"""The ranks of `hpcdl setup horovod` and `hpcdl doctor`: each collective, with a known answer."""
 
 from importlib.metadata import version
 
 import torch
 
 from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.engines.horovod_engine import import_horovod
 from hpcdl.engines.join import joined
 
 
@@ -22,7 +23,8 @@ def main() -> None:
             raise HpcdlError(f"Horovod's collectives gave {answers}, where each must be {ranks}.")
         if engine.rank == 0:
             built = f"Horovod {version('horovod')} works on {engine.size} ranks"
-            print(f"{built} with torch {torch.__version__}.")
+            devices = "and has NCCL" if import_horovod().nccl_built() else "and has no NCCL for GPUs"
+            print(f"{built} with torch {torch.__version__}, {devices}.")
 
 
 if __name__ == "__main__":
