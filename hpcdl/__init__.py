@@ -7,6 +7,8 @@ from hpcdl import api, moved
 if TYPE_CHECKING:
     from hpcdl.api import *  # noqa: F403
 
+__version__ = "0.1.0"
+
 __all__ = api.__all__
 
 moved.install()

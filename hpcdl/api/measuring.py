@@ -36,7 +36,7 @@ def time(
 
     `fields` are those of a Request, such as `ranks`, `gpu`, `parallel` and `overrides`.
     """
-    require_full_install("time")
+    require_full_install("`hpcdl time`")
     request = Request(**fields)
     if (tune or compare) and (request.hostfile or request.servers or own_position()):
         raise InputError(
@@ -85,7 +85,7 @@ def test(
     **fields: Any,
 ) -> Report | None:
     """What `hpcdl test --json` prints. `fields` are as for `time`, and must give `weights`."""
-    require_full_install("test")
+    require_full_install("`hpcdl test`")
     request = Request(**fields)
     scoring = plan_scoring(
         model=_text(model),
@@ -115,7 +115,7 @@ def features(
     """Write those blobs for every sample. `fields` are as for `test`."""
     from hpcdl.features.planning import plan_extraction
 
-    require_full_install("features")
+    require_full_install("`hpcdl features`")
     request = Request(**fields)
     task = plan_extraction(
         model=_text(model),

@@ -28,9 +28,10 @@ def own_position(request: Request | None = None) -> Position | None:
             os.environ.update(zip(environment.POSITION, map(str, astuple(position)), strict=True))
         if position and (launch_id := scheduler.launch_id()):
             os.environ[environment.LAUNCH_ID] = launch_id
-    if position and request:
-        if request.hostfile or request.ranks not in (None, position.size - request.servers):
-            raise InputError("a launcher has already started the ranks. Drop --ranks and --hostfile.")
+    if not (position and request):
+        return position
+    if request.hostfile or request.ranks not in (None, position.size - request.servers):
+        raise InputError("a launcher has already started the ranks. Drop --ranks and --hostfile.")
     return position
 
 

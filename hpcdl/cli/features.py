@@ -1,39 +1,26 @@
-"""hpcdl features: write a net's blobs for every sample of a data set."""
+"""`hpcdl features`"""
 
-import os
-import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Any
 
-from typer import Option
+import click
 
-from hpcdl.base.errors import InputError, suggest
-from hpcdl.cli import options as o
-
-if TYPE_CHECKING:
-    from hpcdl.config.plan import NetPlan
-
-FORMATS = ("json", "parquet")
+from hpcdl import api
+from hpcdl.cli import options
+from hpcdl.cli import request_flags as request
 
 
-def command(
-    blobs: Annotated[str, Option(metavar="fc7,fc8", help="The blobs to write.")],
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="A path or a URL.")],
-    weights: Annotated[str, Option(metavar="FILE", help="A .safetensors or .caffemodel.")],
-    solver: Annotated[str | None, Option(metavar="FILE", help="Use its test net and data.")] = None,
-    model: Annotated[str | None, Option(metavar="FILE", help="A net, in its TEST phase.")] = None,
-    data: Annotated[
-        str | None, Option(metavar="NAME|PATH", help="Other data than the net's or solver's.")
-    ] = None,
-    file_format: Annotated[
-        str | None, Option("--format", metavar="json|parquet", help="Default: by --output's name.")
-    ] = None,
-    batch_size: Annotated[int | None, Option(min=1, help="Per rank.")] = None,
-    overrides: o.Overrides = None,
-    ranks: o.Ranks = None,
-    gpu: o.Gpu = None,
-    hostfile: o.Hostfile = None,
-    engine: o.Engine = "auto",
-) -> None:
+@click.command("features")
+@click.option("--blobs", required=True, metavar="fc7,fc8", help="The blobs to write.")
+@click.option("--output", "-o", required=True, metavar="FILE", help="A path or a URL.")
+@click.option("--solver", metavar="FILE", help="Use its test net and data.")
+@click.option("--model", metavar="FILE", help="A net, in its TEST phase.")
+@click.option("--data", metavar="NAME|PATH", help="Other data than the net's or solver's.")
+@click.option(
+    "--format", "file_format", metavar="json|parquet", help="Default: by --output's name."
+)
+@click.option("--batch-size", type=options.POSITIVE, help="Per rank.")
+@request.flags("weights", "overrides", request.RANKS, required="weights")
+def command(blobs: str, **arguments: Any) -> None:
     """Write blobs as JSON lines or Parquet: a row a sample, with its id and label.
 
     \b
@@ -41,38 +28,4 @@ def command(
       hpcdl features --solver lenet_solver.yaml --weights run/model.safetensors \\
           --blobs ip1,ip2 --output features.parquet
     """
-    from hpcdl.config.training import find_weights
-    from hpcdl.rank.environment import launched_position
-
-    file_format = file_format or ("parquet" if output.endswith(".parquet") else "json")
-    if file_format not in FORMATS:
-        raise InputError(f"--format cannot be '{file_format}'. {suggest(file_format, FORMATS)}")
-    plan = _plan(solver, model, data, batch_size, overrides or [])
-    names, weight_files = _blob_names(blobs, plan), find_weights(weights)
-    target = _target(output, weight_files)
-    position = launched_position()
-    if position is None and ((ranks or 1) > 1 or gpu or hostfile):
-        from hpcdl.cli.ranks import start_ranks
-
-        flags = {"blobs": blobs, "output": target, "weights": weights, "format": file_format}
-        optional = {"solver": solver, "model": model, "data": data, "batch-size": batch_size}
-        words = [f"--{flag}={value}" for flag, value in (flags | optional).items() if value]
-        words += [f"--set={override}" for override in overrides or []]
-        start_ranks(
-            [sys.executable, "-m", "hpcdl", "features", *words],
-            ranks=ranks,
-            gpu=gpu,
-            hostfile=hostfile,
-            engine=engine,
-        )
-        return
-    if position and (hostfile or ranks not in (None, position.size)):
-        raise InputError("a launcher has already started the ranks. Drop --ranks and --hostfile.")
-    from hpcdl.engines.join import granted_gpus, joined
-    from hpcdl.features.extraction import Extractor
-
-    gpus = granted_gpus() or (position.local_size if position and gpu else 0)
-    with joined(engine, gpus) as opened:
-        Extractor(plan, weight_files, names, opened).write(target, file_format)
-
-
+    api.features(blobs=blobs.split(","), **request.given(arguments))

@@ -1,50 +1,36 @@
-"""`hpcdl test`: score weights on a net's test data."""
+"""`hpcdl test`"""
 
 import json
-from typing import Annotated
+from typing import Any
 
-from typer import Option
+import click
 
-from hpcdl.cli.measuring import Level, Model, SolverName, Stages, measure
-from hpcdl.cli.options import Engine, Gpu, Hostfile, Json, Overrides, Ranks, Weights
+from hpcdl import api
+from hpcdl.cli import options
+from hpcdl.cli import request_flags as request
 from hpcdl.cli.tables import print_columns
 
 
-def command(
-    solver: SolverName = None,
-    model: Model = None,
-    weights: Weights = None,
-    iterations: Annotated[
-        int | None,
-        Option(min=1, help="Batches to test. Default: test_iter, else each sample once."),
-    ] = None,
-    gpu: Gpu = None,
-    ranks: Ranks = None,
-    hostfile: Hostfile = None,
-    engine: Engine = "auto",
-    overrides: Overrides = None,
-    stages: Stages = "",
-    level: Level = None,
-    as_json: Json = False,
-) -> None:
+@click.command("test")
+@options.net_of_solver
+@options.model
+@click.option(
+    "--iterations",
+    type=options.POSITIVE,
+    help="Batches to test. Default: test_iter, else each sample once.",
+)
+@request.flags("weights", "overrides", request.RANKS)
+@options.stages
+@options.level
+@options.as_json
+def command(as_json: bool, **arguments: Any) -> None:
     """Give the accuracy and loss of trained weights, or of a snapshot, on the test data.
 
     \b
     Example:
       hpcdl test --solver lenet_solver.yaml --weights RUN/model.safetensors
     """
-    from hpcdl.bench.requests import plan_scoring
-    from hpcdl.config.caffe.net import NetState
-
-    request = plan_scoring(
-        model=model,
-        solver=solver,
-        overrides=overrides or (),
-        state=NetState(level=level, stage=[stage for stage in stages.split(",") if stage]),
-        iterations=iterations,
-        weights=weights,
-    )
-    result = measure(request, ranks=ranks, gpu=gpu, hostfile=hostfile, engine=engine)
+    result = api.test(**request.given(arguments))
     if result and as_json:
         print(json.dumps(result))
     elif result:

@@ -1,20 +1,23 @@
+"""`hpcdl why`"""
+
 import json
+from dataclasses import asdict
 
-from hpcdl.cli import options as o
+import click
+
+from hpcdl import api
+from hpcdl.cli import options
 
 
-def command(run: o.Run, as_json: o.Json = False) -> None:
+@click.command("why")
+@options.run
+@options.as_json
+def command(run: str, as_json: bool) -> None:
     """Say why a run is waiting or failed, and what to do.
 
     \b
     Example:
       hpcdl why lenet
     """
-    from dataclasses import asdict
-
-    from hpcdl.monitor.status import statuses
-    from hpcdl.monitor.why import diagnose
-    from hpcdl.runs.catalog import find_run
-
-    explanation = diagnose(statuses([find_run(run)])[0])
+    explanation = api.why(run)
     print(json.dumps(asdict(explanation)) if as_json else explanation)

@@ -1,7 +1,5 @@
 """The dashboard's memory of all runs, which spares the scheduler and the shared file system."""
 
-from hpcdl.schedulers.registry import LOCAL
-from hpcdl.runs.summary import Summary, summary_or_blank
 import math
 import threading
 import time
@@ -12,11 +10,11 @@ from typing import Any
 
 from hpcdl.dashboard.curves import History
 from hpcdl.dashboard.views import RunView, run_id
-from hpcdl.monitor.progress import record_of, section
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import change_marks
-from hpcdl.runs.metrics import finite
+from hpcdl.runs.summary import Summary, summary_or_blank
+from hpcdl.schedulers.registry import LOCAL
 
 REFRESH_SECONDS = 0.5
 QUIET_POLL_SECONDS = 30.0  # between queries while no run directory shows a change
@@ -108,9 +106,7 @@ class Board:
         """A scheduler's jobs are asked about together, and never sooner than their site allows."""
         sites = {run: record.site for run, record in records.items()}
         queued = {run for run, site in sites.items() if site.scheduler != LOCAL.name}
-        queued |= {
-            run for run in sites.keys() & known if known[run].view.status.is_queued
-        }
+        queued |= {run for run in sites.keys() & known if known[run].view.status.is_queued}
         pause = max((sites[run].poll_seconds for run in queued), default=0.0)
         if not queued & changed:
             pause = max(pause, QUIET_POLL_SECONDS)

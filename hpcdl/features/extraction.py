@@ -1,7 +1,5 @@
 """Run a net over a whole data set on all ranks, and write the blobs asked for, in sample order."""
 
-from hpcdl.engines.join import granted_gpus, joined
-from hpcdl.features.planning import Extraction
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +17,8 @@ from hpcdl.data.feed import Feed
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import writing
 from hpcdl.engines.base import Engine
+from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.features.planning import Extraction
 from hpcdl.features.tables import Block, write_features
 from hpcdl.nets.build import build_net
 from hpcdl.nets.layer import Step

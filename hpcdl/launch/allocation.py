@@ -75,7 +75,9 @@ def slice_here(request: Request, site: Site, *, check_shape: bool = False) -> Sl
             hosts, counts, cores=request.cores, gpus=gpus, slots_are_cores=slots_are_cores
         )
     hide_gpus = request.cpu or request.gpus == 0
-    return _slice(scheduler, nodes, request, hide_gpus=hide_gpus, deadline=deadline_from_now(request))
+    return _slice(
+        scheduler, nodes, request, hide_gpus=hide_gpus, deadline=deadline_from_now(request)
+    )
 
 
 def deadline_from_now(request: Request) -> float | None:

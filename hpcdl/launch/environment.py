@@ -1,14 +1,13 @@
 """The variables that a rank starts with."""
 
-import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from hpcdl.launch.context import Context
 from hpcdl.launch.placement import Node
-from hpcdl.schedulers.registry import SCHEDULERS
-from collections.abc import Mapping
 from hpcdl.rank import environment as rank_variables
+from hpcdl.schedulers.registry import SCHEDULERS
 
 # These describe one node or one task, so the first node's values must not reach the others.
 _NODE_LOCAL = (
@@ -57,7 +56,9 @@ def job_variables(context: Context) -> dict[str, str]:
     return variables
 
 
-def rank_variables_of(node: Node, group: int, rank: int, threads: int, base: Mapping[str, str]) -> dict[str, str]:
+def rank_variables_of(
+    node: Node, group: int, rank: int, threads: int, base: Mapping[str, str]
+) -> dict[str, str]:
     # The job script states the threads it expects; the cores really granted are the ceiling.
     stated = base.get("OMP_NUM_THREADS", "")
     if stated.isdigit() and int(stated):

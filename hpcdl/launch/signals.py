@@ -1,11 +1,10 @@
 """Signals as something to wait on, so that no work is done inside a handler."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 import os
 import signal
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -9,9 +9,9 @@ from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, State, read_end
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import read_summary
 from hpcdl.schedulers.base import QueueEntry, SchedulerError
 from hpcdl.schedulers.registry import LOCAL, scheduler_named
-from hpcdl.runs.summary import read_summary
 
 ACTIVE = ("pending", "running")
 
@@ -34,6 +34,11 @@ class Status:
     def is_queued(self) -> bool:
         """Whether a real scheduler has the job, and not only this machine."""
         return self.scheduler != LOCAL.name
+
+    @property
+    def array_id(self) -> str | None:
+        """That of the one job that holds all the runs of this run's sweep."""
+        return self.job_id and scheduler_named(self.scheduler).array_id(self.job_id)
 
     def to_json(self) -> dict[str, Any]:
         keys = ("name", "state", "job_id", "scheduler", "attempts")

@@ -31,5 +31,3 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
 def _may_hold_a_job(status: Status) -> bool:
     is_stuck = status.entry is not None and status.entry.is_stuck
     return not status.is_recorded and bool(status.state in ACTIVE or status.query_error or is_stuck)
-
-

@@ -11,7 +11,6 @@ from hpcdl.base.errors import EXIT_BAD_INPUT, HpcdlError, InputError
 from hpcdl.base.install import install_line, missing_packages
 from hpcdl.base.log import note, warn
 from hpcdl.runs.record import Job
-from hpcdl.runs.request import Request
 
 OWN_PYTHON = "python3"  # in an environment that the request names
 
@@ -59,7 +58,10 @@ def check_trainer(jobs: Sequence[Job], workers: int | None = None) -> None:
         warn(f"the job's environment cannot be entered here, so nothing has checked {_CHECKS}.")
     elif done.returncode == _NO_TRAINER:
         cause = done.stderr.strip().rpartition("\n")[2]
-        raise InputError(f"the job's Python cannot train: {cause}. In it, run: {install_line()}")
+        raise InputError(
+            f"the job's Python cannot train: {cause}. "
+            "In that environment, run `pip install .` in hpcdl's source folder."
+        )
     else:
         _pass_on(done)
         if plans and not is_ours:

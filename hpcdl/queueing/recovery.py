@@ -4,22 +4,22 @@ With RUN alone it queues a successor, where the scheduler cannot requeue. The re
 an agent has lost its supervisor, and asks whether the first node went down with it.
 """
 
-from hpcdl.base.timers import timers
-from hpcdl.launch.policy import History, Limits, Next, decide
 import sys
 import time
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, reported_errors
 from hpcdl.base.log import warn
+from hpcdl.base.timers import timers
 from hpcdl.launch.channel import host_answers
+from hpcdl.launch.policy import History, Limits, Next, decide
 from hpcdl.monitor.status import statuses
 from hpcdl.queueing.resume import replace_job
 from hpcdl.runs import leases
-from hpcdl.runs.attempts import AttemptEnd, read_ends, record_end
+from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
-from hpcdl.runs.submissions import is_cancelled, read_submission
+from hpcdl.runs.submissions import read_submission
 from hpcdl.schedulers.registry import scheduler_named
 
 _PROBES = 4

@@ -1,14 +1,12 @@
 """Request + site -> the totals, and the directives that ask for them in the site's dialect."""
 
-from hpcdl.runs.record import Resources
-from hpcdl.schedulers.registry import scheduler_named
 import math
-
-from msgspec import Struct
 
 from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.units import counted, format_clock, format_mib, parse_mib, parse_seconds
+from hpcdl.runs.record import Resources
 from hpcdl.runs.request import Request, check_word, parse_gpu_indices
+from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.profile import QueueLimits, Site
 
 

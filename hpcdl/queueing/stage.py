@@ -1,17 +1,17 @@
 """Freezing the user's code at submission, so that later edits do not change the job."""
 
-from hpcdl.runs.record import GitState
 import os
 import shutil
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.text import read_text
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import GitState
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,14 +11,12 @@ from msgspec.structs import replace
 from hpcdl.base.errors import InputError
 from hpcdl.base.files import write_text
 from hpcdl.base.log import note, warn
+from hpcdl.base.quoting import quote
 from hpcdl.monitor.status import ACTIVE, statuses
-from hpcdl.queueing import checks
+from hpcdl.queueing import checks, preflight
+from hpcdl.queueing.by_hand import unwritten_lines
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
-from hpcdl.queueing import preflight
-from hpcdl.base.quoting import quote
-from hpcdl.queueing.by_hand import unwritten_lines
-from collections.abc import Sequence
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, write_job

@@ -1,6 +1,5 @@
 """Where run directories are made, and how a user's word for one is looked up."""
 
-from hpcdl.runs.summary import read_summary
 import itertools
 import os
 import re
@@ -13,6 +12,7 @@ from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
 from hpcdl.runs.submissions import read_submission
+from hpcdl.runs.summary import read_summary
 
 
 def runs_folder() -> Path:

@@ -3,8 +3,6 @@
 Attempt N belongs to whoever creates leases/N.json. The holder touches the file while it lives.
 """
 
-from hpcdl.base.processes import pid_space, process_name
-from hpcdl.base.timers import timers
 import os
 import time
 from contextlib import suppress
@@ -12,6 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.processes import pid_space, process_name
+from hpcdl.base.timers import timers
 from hpcdl.runs.attempts import AttemptEnd, numbers_in, read_end, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_typed, write_json

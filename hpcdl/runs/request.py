@@ -1,12 +1,12 @@
 """What a user asks for: the flags of `submit`, checked as far as they can be alone."""
 
+import os
 import re
 import signal
 from collections.abc import Sequence
-
-import os
 from functools import cache
 from typing import Annotated, Any
+
 import msgspec
 from msgspec import Meta, Struct, inspect
 
@@ -34,9 +34,9 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     overrides: list[str] = []
     weights: str | None = None
     snapshot: str | None = None
-    global_batch: int | None = None
+    global_batch: Annotated[int, Meta(ge=1, le=1 << 31)] | None = None
     parallel: str = "data"
-    keep: int | None = None
+    keep: Annotated[int, Meta(ge=0, le=1 << 31)] | None = None
     stage_data: bool = False
     engine: str = "auto"
 
@@ -171,7 +171,10 @@ def default_of(name: str) -> object:
 @cache
 def _fields() -> dict[str, tuple[Any, object]]:
     return {
-        one.name: (one.type, one.default_factory() if callable(one.default_factory) else one.default)
+        one.name: (
+            one.type,
+            one.default_factory() if callable(one.default_factory) else one.default,
+        )
         for one in msgspec.structs.fields(Request)
     }
 

@@ -1,20 +1,17 @@
 """Slurm."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-from hpcdl.runs.attempts import Cause
-from hpcdl.base.hostlist import expand_node_list
-from hpcdl.rank.environment import Position, position_in
 import getpass
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hpcdl.base.errors import InputError
-from hpcdl.runs.attempts import State
+from hpcdl.base.hostlist import expand_node_list
+from hpcdl.rank.environment import Position, position_in
+from hpcdl.runs.attempts import Cause, State
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -166,5 +163,3 @@ class Slurm(Scheduler):
                 "queue": default if default in with_gpus else with_gpus[0],
             }
         return found
-
-

@@ -1,6 +1,5 @@
 """`python -m hpcdl.train`: what the launcher starts for each rank."""
 
-from hpcdl.runs.summary import read_summary
 import os
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from hpcdl.base.errors import InputError, reported_errors
 from hpcdl.rank import environment as rank
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import read_summary
 from hpcdl.train.main import train_as_rank
 
 

@@ -4,15 +4,15 @@ Ranks have sessions of their own, out of reach of signals sent to the job's proc
 guard kills them when the agent goes, and suspends them while the agent is suspended.
 """
 
-from hpcdl.base.processes import is_stopped, signal_sessions
 import json
 import os
 import select
 import shutil
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+
+from hpcdl.base.processes import is_stopped, signal_sessions
 
 
 class Guard:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
@@ -18,7 +17,9 @@ def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepar
     if order.interface and address != network.LOOPBACK:
         address = network.address_of(order.interface)
     interface = network.interface_of(address)
-    node = NodePrepared(address=address, port=network.free_port(address), environment={rank_variables.GPUS: "0"})
+    node = NodePrepared(
+        address=address, port=network.free_port(address), environment={rank_variables.GPUS: "0"}
+    )
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         node.environment[name] = os.environ.get(name, interface)
     scratch = os.path.expandvars(order.scratch or os.environ.get("TMPDIR", "/tmp"))
@@ -28,7 +29,14 @@ def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepar
     if (gpus := order.gpus).count:
         from hpcdl.launch.node.gpus import choose_gpus
 
-        choice = choose_gpus(gpus.count, claims, indices=gpus.indices, find_granted=gpus.find_granted, reverse_order=gpus.reverse_order, in_job=gpus.in_job)
+        choice = choose_gpus(
+            gpus.count,
+            claims,
+            indices=gpus.indices,
+            find_granted=gpus.find_granted,
+            reverse_order=gpus.reverse_order,
+            in_job=gpus.in_job,
+        )
         node.warnings += choice.warnings
         node.environment |= {
             rank_variables.GPUS: str(len(choice.names)),

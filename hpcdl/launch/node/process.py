@@ -5,12 +5,11 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.launch.node.guard import Guard
 from hpcdl.base.processes import family, is_python, is_stopped
 from hpcdl.launch.messages import Stream
+from hpcdl.launch.node.guard import Guard
 from hpcdl.rank.environment import HEARTBEAT_FD
 
 

@@ -1,15 +1,13 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
-from hpcdl.base.log import note
-from hpcdl.launch.console import Console
-import os
 import re
-import sys
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
+from hpcdl.base.log import note
+from hpcdl.launch.console import Console
 from hpcdl.runs.directory import RunDir
 
 TAIL_LINES = 200
