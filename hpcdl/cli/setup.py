@@ -35,5 +35,6 @@ def horovod(wheel_dir: Path | None, quick: bool, rebuild: bool) -> None:
       hpcdl setup horovod
     """
     from hpcdl.engines.horovod_build import default_wheel_dir, set_up
+    from hpcdl.launch.horovod_trial import try_horovod
 
-    print(set_up(wheel_dir or default_wheel_dir(), quick=quick, rebuild=rebuild))
+    print(set_up(wheel_dir or default_wheel_dir(), try_horovod, quick=quick, rebuild=rebuild))

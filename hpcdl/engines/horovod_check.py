@@ -23,7 +23,9 @@ def main() -> None:
             raise HpcdlError(f"Horovod's collectives gave {answers}, where each must be {ranks}.")
         if engine.rank == 0:
             built = f"Horovod {version('horovod')} works on {engine.size} ranks"
-            devices = "and has NCCL" if import_horovod().nccl_built() else "and has no NCCL for GPUs"
+            devices = (
+                "and has NCCL" if import_horovod().nccl_built() else "and has no NCCL for GPUs"
+            )
             print(f"{built} with torch {torch.__version__}, {devices}.")
 
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 
 from hpcdl.base.errors import EXIT_FAILED, HpcdlError, InputError, reported_errors, suggest
+from hpcdl.base.horovod import horovod_gpu_support
 from hpcdl.base.log import warn
 from hpcdl.engines.base import Engine, PeerLostError, SoloEngine
 from hpcdl.engines.horovod_engine import HorovodEngine, import_horovod
@@ -56,7 +57,7 @@ def joined(engine: str = "auto", gpus: int = 0) -> Iterator[Engine]:
     try:
         environment.heartbeat()
         device = select_device(gpus, position.local_rank)
-        chosen = _choose(engine)
+        chosen = _choose(engine, on_gpus=gpus > 0 and position.size > 1)
         opened: Engine
         if position.size == 1:
             opened = SoloEngine(device)
@@ -73,20 +74,25 @@ def joined(engine: str = "auto", gpus: int = 0) -> Iterator[Engine]:
         _end_now(error)
 
 
-def _choose(engine: str) -> str:
-    if engine == "auto":
-        engine = os.environ.get(environment.ENGINE, "auto")
+def _choose(asked: str, *, on_gpus: bool) -> str:
+    engine = os.environ.get(environment.ENGINE, "auto") if asked == "auto" else asked
     if engine not in ENGINES:
         raise InputError(f"--engine: there is no engine '{engine}'. {suggest(engine, ENGINES)}")
-    if engine != "auto":
-        return engine
-    if find_spec("horovod") and any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES):
+    if engine == "auto":
+        under_mpirun = any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES)
+        if not (under_mpirun and find_spec("horovod")):
+            return "torch"
         try:
-            import_horovod()
-            return "horovod"
+            hvd = import_horovod()
         except HpcdlError as error:
             warn(f"{error} Going on with torch.distributed.")
-    return "torch"
+            return "torch"
+        return "torch" if on_gpus and not hvd.nccl_built() else "horovod"
+    # A shell script is started under mpirun in case it needs that, and may then run our trainer.
+    if asked == "auto" and engine == "horovod" and on_gpus and horovod_gpu_support() == "none":
+        warn("this Horovod was built without CUDA. Going on with torch.distributed.")
+        return "torch"
+    return engine
 
 
 def _end_now(error: Exception) -> NoReturn:

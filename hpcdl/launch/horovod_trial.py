@@ -20,12 +20,13 @@ from hpcdl.runs.record import Job, Resources
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host
 from hpcdl.schedulers.registry import LOCAL
-from hpcdl.sites.profile import Site
+from hpcdl.schedulers.site_choice import site_file
+from hpcdl.sites.files import load_site
 
 _SECONDS = 300
 
 
-def try_horovod(site: Site) -> str:
+def try_horovod(site: str | None = None) -> str:
     """What works, in a sentence. Raises HpcdlError with the reason if the ranks fail."""
     job = Job(
         name="horovod",
@@ -33,7 +34,7 @@ def try_horovod(site: Site) -> str:
         cwd=os.getcwd(),
         engine="horovod",
         request=Request(engine="horovod", cpu=True, ranks_per_node=2),
-        site=site,
+        site=load_site(site_file(site, None, quiet=True)),  # for its mpirun_arguments
         resources=Resources(ranks_per_node=2),
     )
     output, here = io.StringIO(), Node(Host(os.uname().nodename), range(2), None, 0)

@@ -16,9 +16,6 @@ class Ticket(Struct, kw_only=True):
     port: int
     token: str
     dead_node_seconds: float
-    # The witness runs `recovery` if it loses the supervisor: the first node may have gone down.
-    witness: int | None = None
-    recovery: list[str] = []
 
 
 class Message(Struct, kw_only=True, tag=True):
@@ -31,6 +28,14 @@ class Message(Struct, kw_only=True, tag=True):
 class SetEnvironment(Message):
     variables: dict[str, str]
     unset: list[str]
+
+
+class BeWitness(Message):
+    """Run this if the supervisor is lost: the first node may have gone down."""
+
+    command: list[str]
+    # The job's own. An agent's has its launcher's variables, which would derail a new job.
+    environment: dict[str, str]
 
 
 class GpuOrder(Struct, kw_only=True):
@@ -72,7 +77,7 @@ class Dismiss(Message):
     pass
 
 
-Order = SetEnvironment | PrepareNode | StartRank | SignalRanks | DumpStacks | Dismiss
+Order = SetEnvironment | BeWitness | PrepareNode | StartRank | SignalRanks | DumpStacks | Dismiss
 
 # From an agent.
 

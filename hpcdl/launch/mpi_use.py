@@ -38,7 +38,7 @@ _CALLS_OTHER_CODE = re.compile(
 )
 
 
-class _MayNeedMpi(Exception):  # noqa: N818
+class _MayNeedMpi(Exception):
     pass
 
 
@@ -173,7 +173,9 @@ class _Reader:
                 self.add_module(node.module or "", members, in_library=source.is_installed)
             elif source.folder:
                 folder = source.folder.joinpath(*[".."] * (node.level - 1)).resolve()
-                self._add_from([str(folder)], node.module.split(".") if node.module else [], members)
+                self._add_from(
+                    [str(folder)], node.module.split(".") if node.module else [], members
+                )
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:

@@ -9,9 +9,11 @@ from importlib import metadata
 from typing import Literal
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.horovod import horovod_problem
+from hpcdl.base.mpi import find_mpirun
 from hpcdl.base.units import counted
-from hpcdl.launch.engine import find_mpirun, horovod_problem
 from hpcdl.launch.environment import NARROWING, intel_openmp
+from hpcdl.launch.horovod_trial import try_horovod
 from hpcdl.launch.node import cpus, gpus
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site, require_scheduler
@@ -34,7 +36,7 @@ class Finding:
 def examine(site: str | None) -> Iterator[Finding]:
     yield _scheduler(site)
     yield from _torch_gpus_and_pinning()
-    yield _horovod()
+    yield _horovod(site)
     yield _ipex()
 
 
@@ -83,19 +85,16 @@ def _torch_gpus_and_pinning() -> Iterator[Finding]:
         yield Finding("pinning", "problem", detail)
 
 
-def _horovod() -> Finding:
+def _horovod(site: str | None) -> Finding:
     if problem := horovod_problem():
         level: Literal["note", "problem"] = "problem" if _version("horovod") else "note"
         return Finding("Horovod", level, f"{problem}. `hpcdl setup horovod` builds it.")
-    permissive = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    permissive |= {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
-    size = "import horovod.torch as hvd; hvd.init(); print(f'size {hvd.size()}.')"
-    mpirun = find_mpirun() or "mpirun"
-    reply = _run([mpirun, "-n", "2", sys.executable, "-c", size], {**os.environ, **permissive})
-    if reply.stdout.count("size 2.") == 2:
-        return Finding("Horovod", "ok", f"{_version('horovod')}; two ranks met under {mpirun}")
-    cause = _last_line(reply) if reply.returncode else "each rank thinks that it is alone"
-    return Finding("Horovod", "problem", f"under {mpirun}: {cause}. Use the MPI it was built for.")
+    try:
+        verdict = try_horovod(site)
+    except HpcdlError as error:
+        fix = "Load the MPI that it was built for, or run `hpcdl setup horovod`."
+        return Finding("Horovod", "problem", f"{error} {fix}")
+    return Finding("Horovod", "ok", f"{verdict.removeprefix('Horovod ')} mpirun is {find_mpirun()}")
 
 
 def _ipex() -> Finding:

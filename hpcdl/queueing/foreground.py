@@ -11,7 +11,8 @@ from hpcdl.launch.attempt import begin_attempt, run_attempt
 from hpcdl.launch.console import Console
 from hpcdl.launch.network import is_this_host
 from hpcdl.launch.signals import caught_signals
-from hpcdl.queueing.prepare import default_name, engine_for
+from hpcdl.queueing.engine_choice import with_engine
+from hpcdl.queueing.prepare import default_name
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
@@ -35,15 +36,16 @@ def record_for(request: Request, site: Site, part: Slice) -> Job:
     per_node = -(-(part.size - request.servers) // nodes)
     gpus = per_node if first.gpus < 0 else first.gpus
     shape = {"nodes": nodes, "ranks_per_node": per_node, "ranks": None, "gpus": gpus or None}
-    return Job(
+    job = Job(
         name=request.name or default_name(request),
         command=request.command or [sys.executable, *TRAINER],
         cwd=str(Path.cwd()),
-        engine=engine_for(request, Path.cwd()),
+        engine=request.engine,
         request=replace(request, **shape),
         site=site,
         resources=Resources(nodes=nodes, ranks_per_node=per_node, cores=first.cores, gpus=gpus),
     )
+    return with_engine(job)
 
 
 def new_run_dir(request: Request) -> RunDir:

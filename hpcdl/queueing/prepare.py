@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
-from hpcdl.launch.engine import settle_engine
 from hpcdl.queueing import checks
+from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
@@ -75,19 +75,6 @@ def default_name(request: Request) -> str:
     return (checks.python_script(request.command) or Path(request.command[0])).stem or "job"
 
 
-def engine_for(request: Request, cwd: Path) -> str:
-    if request.servers:  # Horovod has no point-to-point messages
-        if request.engine == "horovod":
-            raise InputError("--parallel async runs on --engine torch only. Leave --engine out.")
-        return "torch"
-    if not request.command:
-        return settle_engine(request.engine, other_python=_trainer_python(request) == OWN_PYTHON)
-    script = checks.python_script(request.command)
-    return settle_engine(
-        request.engine, script and cwd / script, other_python=request.has_own_environment
-    )
-
-
 def _with_default_work(request: Request) -> Request:
     if not request.solver and not request.command and Path(_DEFAULT_SOLVER).is_file():
         note(f"No --solver or command was given, so this trains ./{_DEFAULT_SOLVER}.")
@@ -141,16 +128,17 @@ def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) 
         training = plan_for(request, resources.ranks, run, quiet=not is_first)
     elif is_first:
         checks.check_command(request, cwd)
-    return Job(
+    job = Job(
         name=name,
         command=request.command or [_trainer_python(request), *TRAINER],
         cwd=str(cwd),
-        engine=engine_for(request, cwd),
+        engine=request.engine,
         request=request,
         site=site,
         resources=resources,
         training=training,
     )
+    return with_engine(job)
 
 
 def _may_have_gpu(site: Site) -> bool:

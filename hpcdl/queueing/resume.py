@@ -11,6 +11,7 @@ from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.log import note
 from hpcdl.monitor.status import statuses
 from hpcdl.queueing import checks, preflight
+from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import announce, check_can_queue, queue, require_idle, verify, waited_for
@@ -48,6 +49,8 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     _require_folder(job)
     if not job.is_builtin:
         checks.check_command(replace(request, command=job.command), Path(job.cwd))
+    if changes and job.engine == "horovod" and job.resources.gpus:  # which it may not drive
+        job = with_engine(job)
     check_can_queue(job)
     if changes:
         preflight.check_trainer([job])

@@ -65,6 +65,7 @@ class Scheduler(ABC):
     directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
     mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
+    hydra_launcher: ClassVar[str] = "ssh"  # MPICH's and Intel MPI's, if there is no such shell
     open_mpi_component: ClassVar[str | None] = None  # that reads this scheduler's allocation
 
     has_queue: ClassVar[bool] = True

@@ -30,6 +30,7 @@ class Sge(Scheduler):
     submit_program = "qsub"
     directive_prefix = "#$"
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
+    hydra_launcher = "sge"
     open_mpi_component = "gridengine"
     grants_slots = True
     books_job_resources_on_first_node = True

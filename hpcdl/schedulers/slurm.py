@@ -40,6 +40,7 @@ class Slurm(Scheduler):
     submit_program = "sbatch"
     directive_prefix = "#SBATCH"
     forbidden_in_paths = '"\\%'
+    hydra_launcher = "slurm"
     open_mpi_component = "slurm"
     has_qos = True
     can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's

@@ -31,6 +31,7 @@ from hpcdl.rank.environment import SCRATCH
 class Agent:
     def __init__(self, channel: Channel[Order], guard: Guard) -> None:
         self.channel = channel
+        self.supervisor_port = channel.socket.getpeername()[1]
         self.guard = guard
         self.claims = Claims()
         self.running: dict[int, RankProcess] = {}
@@ -68,6 +69,10 @@ class Agent:
                 os.environ.update(order.variables)
                 for name in order.unset:
                     os.environ.pop(name, None)
+            case messages.BeWitness():
+                # Left to the guard: if the first node goes down, the launcher may kill us at once.
+                supervisor = map(str, (self.channel.peer_address, self.supervisor_port))
+                self.guard.run_at_exit([*order.command, *supervisor], order.environment)
             case messages.PrepareNode():
                 self.channel.send(self._prepare(order))
             case messages.StartRank():
@@ -138,19 +143,17 @@ def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) ->
     agent.channel.send(
         messages.Hello(token=ticket.token, index=index, hardware=hardware, host=host)
     )
-    if ticket.recovery and index == ticket.witness:
-        # Left to the guard: if the first node goes down, the launcher may kill us at once.
-        guard.run_at_exit([*ticket.recovery, agent.channel.peer_address, str(ticket.port)])
     try:
         agent.serve(signals)
     finally:
         agent.kill_ranks()
     if agent.dismissed:
-        guard.run_at_exit([])
+        guard.run_at_exit([], {})
 
 
 if __name__ == "__main__":
     own_guard = Guard()  # first: it is a fork, and must not have our handlers
     with reported_errors(), caught_signals(signal.SIGCHLD) as inbox:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # mpirun's shield is not for the ranks
         main(sys.argv[1], sys.argv[2], own_guard, inbox)
         os._exit(0)  # nothing is buffered, and the run would wait for Python to take itself apart

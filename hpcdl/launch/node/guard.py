@@ -9,16 +9,20 @@ import os
 import select
 import shutil
 import signal
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from hpcdl.base.processes import is_stopped, signal_sessions
+from hpcdl.launch.signals import STOP_SIGNALS
 
 
 class Guard:
     def __init__(self) -> None:
         agent = os.getpid()
         reader, self._writer = os.pipe()
+        # A scheduler's warning reaches every process, and the ranks need a guard until they end.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         if os.fork() == 0:
             try:
                 os.setsid()
@@ -27,6 +31,7 @@ class Guard:
                 _watch(agent)
             finally:
                 os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(reader)
 
     def watch_session(self, leader: int) -> None:
@@ -35,16 +40,17 @@ class Guard:
     def remove_at_exit(self, folder: Path) -> None:
         os.write(self._writer, b"f" + os.fsencode(folder) + b"\0")
 
-    def run_at_exit(self, command: list[str]) -> None:
+    def run_at_exit(self, command: list[str], environment: Mapping[str, str]) -> None:
         """Replaces any command given before; an empty one means none."""
-        os.write(self._writer, b"c" + json.dumps(command).encode() + b"\0")
+        with open(self._writer, "wb", closefd=False) as pipe:  # it may take several writes
+            pipe.write(b"c" + json.dumps([command, dict(environment)]).encode() + b"\0")
 
 
 def _watch(agent: int) -> NoReturn:
     told, suspended = b"", False
 
     def entries(kind: bytes) -> list[bytes]:
-        return [entry[1:] for entry in told.split(b"\0") if entry.startswith(kind)]
+        return [entry[1:] for entry in told.split(b"\0")[:-1] if entry.startswith(kind)]
 
     while True:
         if select.select([0], [], [], 1)[0]:
@@ -58,9 +64,14 @@ def _watch(agent: int) -> NoReturn:
     signal_sessions([int(leader) for leader in entries(b"s")], signal.SIGKILL)
     for folder in entries(b"f"):
         shutil.rmtree(folder, ignore_errors=True)
-    if command := json.loads([b"[]", *entries(b"c")][-1]):
+    command, environment = json.loads([b"[[], {}]", *entries(b"c")][-1])
+    if command:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # drops those that are pending
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
             os.set_inheritable(descriptor, True)
-        os.execv(command[0], command)
+        os.execve(command[0], command, environment)
     os._exit(0)

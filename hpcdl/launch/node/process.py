@@ -13,6 +13,14 @@ from hpcdl.launch.node.guard import Guard
 from hpcdl.rank.environment import HEARTBEAT_FD
 
 
+def _hydra_socket() -> list[int]:
+    """MPICH and Intel MPI find their launcher through a descriptor that the agent inherited."""
+    with suppress(KeyError, ValueError, OSError):
+        if os.get_inheritable(descriptor := int(os.environ["PMI_FD"])):  # our own are not
+            return [descriptor]
+    return []
+
+
 class RankProcess:
     def __init__(
         self,
@@ -40,7 +48,7 @@ class RankProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=pipes["stdout"][1],
                 stderr=pipes["stderr"][1],
-                pass_fds=[beat],
+                pass_fds=[beat, *_hydra_socket()],
                 start_new_session=True,
                 preexec_fn=enter,
             )

@@ -2,14 +2,17 @@
 
 import shlex
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.launch.context import Context
 from hpcdl.launch.network import is_this_host
-from hpcdl.launch.starters.mpirun import mpirun_prefix
+from hpcdl.launch.starters import shield
+from hpcdl.launch.starters.mpirun import mpirun_line
 from hpcdl.schedulers.launchers import remote_starts
 
 AGENT = ["-m", "hpcdl.launch.node.agent"]
+_SHIELD = [sys.executable, "-I", "-S", shield.__file__]
 
 # What Python itself may need in order to start, where a launcher passes no environment.
 _FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
@@ -19,27 +22,30 @@ def uses_mpirun(context: Context) -> bool:
     return context.job.engine == "horovod" and context.slice.size > 1  # alone, MPI starts by itself
 
 
-def agent_commands(context: Context, ticket: Path, hostfile: Path) -> list[list[str]]:
+@dataclass(frozen=True)
+class Launch:
+    commands: list[list[str]]
+    environment: dict[str, str]
+
+
+def plan_launch(context: Context, ticket: Path, hostfile: Path) -> Launch:
     part = context.slice
+    environment = {**part.environment, **part.scheduler.mpirun_environment(part.hosts)}
     if part.launcher:
-        return [[*part.launcher, str(ticket)]]
+        return Launch([[*part.launcher, str(ticket)]], environment)
     agent, hosts = [sys.executable, *AGENT, str(ticket)], part.hosts
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]
     needs = [f"{name}={part.environment[name]}" for name in _FOR_PYTHON if name in part.environment]
-    far_agent = ["/usr/bin/env", *needs, *agent] if needs else agent
+    far = ["/usr/bin/env", *needs] if needs else []
     if uses_mpirun(context):
-        prefix, identity = mpirun_prefix(context, hostfile if remote else None)
-        return [[*prefix, *far_agent, identity]]
+        line = mpirun_line(context, hostfile if remote else None, [*far, *_SHIELD])
+        command = [*_SHIELD, *line.prefix, *far, *agent, line.rank_variable]
+        return Launch([command], environment | line.environment)
 
     starts, commands = remote_starts(context.job.site, part.scheduler, hosts, remote), []
     for start in starts:
-        words = [*far_agent, start.identity]
+        words = [*far, *agent, start.identity]
         commands.append([*start.prefix, *([shlex.join(words)] if start.through_shell else words)])
     if all(start.identity.isdigit() for start in starts):  # else one command covers every host
         commands += [[*agent, str(index)] for index in range(len(hosts)) if index not in remote]
-    return commands
-
-
-def launcher_environment(context: Context) -> dict[str, str]:
-    part = context.slice
-    return {**part.environment, **part.scheduler.mpirun_environment(part.hosts)}
+    return Launch(commands, environment)

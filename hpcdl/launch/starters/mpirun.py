@@ -1,56 +1,103 @@
 """The mpirun line for Open MPI, and for Hydra (MPICH and Intel MPI)."""
 
 import os
-import subprocess
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.mpi import Mpi, find_mpirun, identify_mpi
 from hpcdl.launch.context import Context
-from hpcdl.launch.engine import find_mpirun
 from hpcdl.schedulers.registry import SCHEDULERS
 
+# Open MPI 4's names for its launcher's settings, and Open MPI 5's.
+_RENAMED = {"oob_tcp_": "prte_", "orte_": "prte_", "plm_rsh_": "plm_ssh_"}
 
-def mpirun_prefix(context: Context, hostfile: Path | None) -> tuple[list[str], str]:
-    """The line, and the variable that holds each task's rank. No hostfile means this node."""
-    site, part = context.job.site, context.slice
+
+@dataclass(frozen=True)
+class MpirunLine:
+    prefix: list[str]
+    rank_variable: str
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def mpirun_line(context: Context, hostfile: Path | None, shield: Sequence[str]) -> MpirunLine:
+    """No hostfile means this node. `shield` goes before the daemon's name on the other nodes."""
     if (mpirun := find_mpirun()) is None:
         raise HpcdlError(
             "the horovod engine needs mpirun, which is not on this job's PATH. "
             "Load the MPI that Horovod was built for with --module, or use --engine torch."
         )
-    command = [mpirun, "-n", str(part.size), *site.mpirun_arguments]
-    if not _is_open_mpi(mpirun):  # Hydra: MPICH and Intel MPI. They refuse -nodefile.
-        unpinned = ["-genv", "I_MPI_PIN", "off"]
-        return [*command, *unpinned, *(["-f", str(hostfile)] if hostfile else [])], "PMI_RANK"
+    mpi = identify_mpi(mpirun)
+    command = [str(mpi.launcher), "-n", str(context.slice.size)]
+    command += context.job.site.mpirun_arguments
+    if mpi.flavour == "openmpi":
+        return _open_mpi(context, mpi, command, hostfile, shield)
+    return _hydra(context, mpi, command, hostfile)
 
+
+def _remote_shell(context: Context) -> str | None:
+    is_wanted = context.job.site.launcher == "scheduler"
+    return context.slice.scheduler.mpirun_remote_shell if is_wanted else None
+
+
+def _hydra(context: Context, mpi: Mpi, command: list[str], hostfile: Path | None) -> MpirunLine:
+    """Settings go in the environment, which Hydra lets the site's own arguments override."""
+    part, interface = context.slice, context.job.site.interface
+    is_intel = mpi.flavour == "intelmpi"
+    launcher = "I_MPI_HYDRA_BOOTSTRAP" if is_intel else "HYDRA_LAUNCHER"
+    environment = {"I_MPI_PIN": "off", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "off"}
+    if hostfile is None:  # stay here, whatever the allocation
+        command += ["-hosts", "localhost", "-ppn", str(part.size)]
+        return MpirunLine(command, "PMI_RANK", environment | {launcher: "fork"})
+
+    command += ["-machinefile", str(hostfile)]  # with -f, Intel MPI fills the first node's cores
+    if interface and "-iface" not in command:
+        command += ["-iface", interface]
+    if part.environment.keys().isdisjoint([launcher, f"{launcher}_EXEC", "HYDRA_BOOTSTRAP"]):
+        if shell := _remote_shell(context):
+            environment |= {launcher: "rsh", f"{launcher}_EXEC": shell}
+        elif context.job.site.launcher == "ssh":
+            environment[launcher] = "ssh"
+        else:
+            environment[launcher] = part.scheduler.hydra_launcher
+    return MpirunLine(command, "PMI_RANK", environment)
+
+
+def _open_mpi(
+    context: Context, mpi: Mpi, command: list[str], hostfile: Path | None, shield: Sequence[str]
+) -> MpirunLine:
+    interface = context.job.site.interface
     # The agents pin. Left alone, Open MPI would bind each of two ranks to a single core.
     command += ["--bind-to", "none", "--oversubscribe"]
     command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    settings = {}
     if hostfile is None:
         readers = filter(None, (one.open_mpi_component for one in SCHEDULERS.values()))
-        settings = {"ras": "^" + ",".join(readers)}  # stay here, whatever the allocation
-        settings |= {
-            "plm": "isolated",
-            "oob_tcp_if_include": "lo",
-            "btl": "self,vader",
-            "pml": "ob1",
-        }
+        for_launcher = {"ras": "^" + ",".join(readers)}  # stay here, whatever the allocation
+        if not mpi.uses_prrte:  # which has no such launcher, and refuses loopback
+            for_launcher |= {"plm": "isolated", "oob_tcp_if_include": "lo"}
+        for_ranks = {"btl": "self,sm" if mpi.uses_prrte else "self,vader", "pml": "ob1"}
     else:
         command += ["--hostfile", str(hostfile), "--map-by", "seq"]  # one line per rank, in order
-        if site.launcher == "scheduler" and part.scheduler.mpirun_remote_shell:
-            settings["plm_rsh_agent"] = part.scheduler.mpirun_remote_shell
-            settings["plm_rsh_no_tree_spawn"] = "1"
-        if site.interface:
-            settings["btl_tcp_if_include"] = settings["oob_tcp_if_include"] = site.interface
-    for name, value in settings.items():
-        if f"OMPI_MCA_{name}" not in part.environment and name not in command:
+        for_launcher, for_ranks = {}, {}
+        if not re.search(r"[^\w@%+=:,./-]", "".join(shield)):  # it takes no quoting
+            daemon = "prted" if mpi.uses_prrte else "orted"
+            for_launcher["orte_launch_agent"] = " ".join([*shield, daemon])
+        if shell := _remote_shell(context):
+            for_launcher |= {"plm_rsh_agent": shell, "plm_rsh_no_tree_spawn": "1"}
+        if interface:
+            for_ranks["btl_tcp_if_include"] = for_launcher["oob_tcp_if_include"] = interface
+
+    chosen = {*command, *(re.sub("^(OMPI|PRTE)_MCA_", "", n) for n in context.slice.environment)}
+    for name, value in (for_launcher | for_ranks).items():
+        if mpi.uses_prrte and name in for_launcher:
+            if chosen.isdisjoint([name, _prrte_name(name)]):
+                command += ["--prtemca", _prrte_name(name), value]
+        elif name not in chosen:
             command += ["--mca", name, value]
-    return command, "OMPI_COMM_WORLD_RANK"
+    return MpirunLine(command, "OMPI_COMM_WORLD_RANK")
 
 
-def _is_open_mpi(mpirun: str) -> bool:
-    if Path(mpirun).resolve().name in ("orterun", "mpirun.openmpi"):
-        return True
-    version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
-    return any(name in version for name in ("Open MPI", "OpenRTE", "Spectrum MPI"))
+def _prrte_name(name: str) -> str:
+    return re.sub(f"^({'|'.join(_RENAMED)})", lambda old: _RENAMED[old[0]], name)

@@ -20,7 +20,7 @@ from hpcdl.base.files import write_text
 from hpcdl.launch import network
 from hpcdl.launch.channel import Channel, host_answers
 from hpcdl.launch.context import Context
-from hpcdl.launch.messages import Dismiss, Hello, Order, Report, Ticket
+from hpcdl.launch.messages import BeWitness, Dismiss, Hello, Order, Report, Ticket
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
 
@@ -57,7 +57,10 @@ class Connections:
         self._strangers: list[Channel[Report]] = []
         self._listener = socket.socket()
         self._port = 0
+        self._witness: int | None = None
+        self._recovery: list[str] = []
         self._output, self._output_writer = os.pipe()
+        self._log_start = run.scheduler_log.stat().st_size if run.scheduler_log.exists() else 0
 
     def of_rank(self, rank: int) -> int:
         nodes = self._slice.nodes
@@ -81,28 +84,30 @@ class Connections:
         self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
         self._listener.listen(1024)
         self._port = self._listener.getsockname()[1]
+        if recovery and far:
+            self._witness = self.of_rank(far[0].ranks[0])
+            self._recovery = list(recovery)
         ticket = Ticket(
             addresses=addresses,
             port=self._port,
             token=self._token,
             dead_node_seconds=context.timers.dead_node,
-            witness=self.of_rank(far[0].ranks[0]) if far else None,
-            recovery=list(recovery),
         )
         # In a file that only this user can read: anyone can read a command line.
         with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(msgspec.to_builtins(ticket), file)
         hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
         write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in part.nodes))
-        for command in starters.agent_commands(context, self._ticket, hostfile):
-            self._spawn(command)
+        launch = starters.plan_launch(context, self._ticket, hostfile)
+        for command in launch.commands:
+            self._spawn(command, launch.environment)
 
-    def _spawn(self, command: list[str]) -> None:
+    def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
         try:
             launcher = subprocess.Popen(
                 command,
                 cwd=self._run.path,  # the user's folder may shadow a module of Python's own
-                env=starters.launcher_environment(self._context),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output_writer,
                 stderr=self._output_writer,
@@ -161,6 +166,8 @@ class Connections:
         index = hello.index
         self.channels[index], self.hardware[index] = channel, hello.hardware
         self._found_on[index] = hello.host.partition(".")[0]
+        if index == self._witness:
+            channel.send(BeWitness(self._recovery, dict(self._slice.environment)))
         if len(self.hardware) == self.count:
             self._stop_listening()
             if self._one_per_rank and channel.peer_address == network.LOOPBACK:
@@ -180,6 +187,13 @@ class Connections:
                     "Try --engine torch, or set mpirun_arguments in the site profile."
                 )
 
+    def scheduler_log_lines(self) -> list[str]:
+        """This attempt's. Some schedulers send a task's errors there, and not to its launcher."""
+        with suppress(OSError), self._run.scheduler_log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read(1 << 16).decode(errors="replace").splitlines()
+        return []
+
     def is_reachable(self, address: str) -> bool:
         return host_answers(address, self._port)
 
@@ -191,7 +205,8 @@ class Connections:
         self.broadcast(Dismiss())
         self._stop_listening()
         never_arrived = len(self.hardware) < self.count
-        for number in (0, signal.SIGTERM, signal.SIGKILL)[never_arrived:]:
+        polite = signal.SIGHUP if self._one_per_rank else signal.SIGTERM  # mpirun is shielded
+        for number in (0, polite, signal.SIGKILL)[never_arrived:]:
             give_up = time.monotonic() + EXIT_WAIT_SECONDS / (1 + bool(number))
             for launcher in self.launchers:
                 if number:

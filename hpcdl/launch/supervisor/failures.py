@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.launch.signals import signal_name
+from hpcdl.launch.supervisor.launcher_errors import launcher_reason, mpi_start_failure
 from hpcdl.runs.attempts import AttemptEnd, Cause
 
 _LOST_PEER = re.compile(
@@ -56,9 +57,26 @@ def blame_failure(exits: Sequence[RankExit]) -> AttemptEnd:
     )
 
 
+def blame_start(absent: Sequence[str], said: Sequence[str], *, several_nodes: bool) -> AttemptEnd:
+    """No agent came from the `absent` hosts, and their launchers `said` these lines."""
+    reason = launcher_reason(said)
+    # A launcher that fails on one node gives up on the rest, but names that one first.
+    words = (word.rstrip(".") for line in [reason, *said] for word in re.split(r"[^\w.-]", line))
+    hosts = next(([word] for word in words if word in absent), absent)
+    is_network = not reason or _UNREACHABLE.search(reason) or "cannot reach" in reason
+    return AttemptEnd(
+        state="failed",
+        cause="unreachable_peer" if several_nodes and is_network else "launch",
+        host=hosts[0],
+        detail=f"no rank could be started on {', '.join(hosts)}. {reason}".strip(),
+    )
+
+
 def last_error(stderr: Iterable[str]) -> str:
     lines = [line.strip() for line in stderr if line.strip()]
     errors = [line for line in lines[-60:] if _ERROR_LINE.match(line)]
+    if not errors and (reason := mpi_start_failure(lines)):
+        return reason
     return re.sub(r"^(\[rank\d+\]: )?(error: )?", "", (errors or lines or [""])[-1])
 
 

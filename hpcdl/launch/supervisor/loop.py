@@ -1,6 +1,5 @@
 """Watching one attempt's ranks, and deciding when and why it is over."""
 
-import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from hpcdl.launch.supervisor.failures import (
     RankExit,
     blame_failure,
     blame_stall,
+    blame_start,
     last_error,
     main_stack,
 )
@@ -44,7 +44,7 @@ class Supervisor:
         self._decide_at: float | None = None
         self._silences: dict[int, float] = {}
         self._stopped: set[int] = set()
-        self._launcher_lines: list[str] = []
+        self._launcher_text = ""
         self._end: AttemptEnd | None = None
 
     def supervise(
@@ -108,8 +108,8 @@ class Supervisor:
             case messages.RankExited():
                 self._on_exit(index, event)
             case LauncherOutput():
+                self._launcher_text = (self._launcher_text + event.text)[: 1 << 16]
                 for line in event.text.splitlines():
-                    self._launcher_lines = [*self._launcher_lines[-50:], line]
                     self._output.say(f"launcher: {line}")
             case Lost():
                 self._lost[index] = event.address
@@ -200,15 +200,8 @@ class Supervisor:
         return blame_failure(self._failures)
 
     def _failed_start(self) -> AttemptEnd:
-        agents, part = self._agents, self._slice
+        agents = self._agents
         absent = (index for index in range(agents.count) if index not in agents.hardware)
         hosts = list(dict.fromkeys(agents.node_of(index).host.name for index in absent))
-        said = [line for line in self._launcher_lines if line.strip("- \t")]
-        # A launcher that fails on one node gives up on the rest, but names that one first.
-        named = [
-            (host, line) for line in said for host in hosts if host in re.split(r"[^\w.-]", line)
-        ]
-        host, reason = named[0] if named else (hosts[0], last_error(said))
-        detail = f"no rank could be started on {host if named else ', '.join(hosts)}. {reason}"
-        cause: Cause = "unreachable_peer" if len(part.nodes) > 1 else "launch"
-        return AttemptEnd(state="failed", cause=cause, host=host, detail=detail.strip())
+        lines = [*self._launcher_text.splitlines(), *agents.scheduler_log_lines()]
+        return blame_start(hosts, lines, several_nodes=len(self._slice.nodes) > 1)

@@ -1,0 +1,34 @@
+"""The engine for a job whose command and resources are known."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpcdl.base.errors import InputError
+from hpcdl.launch.engine import settle_engine
+from hpcdl.launch.mpi_use import may_need_mpirun
+from hpcdl.queueing.checks import python_script
+from hpcdl.queueing.preflight import OWN_PYTHON
+from hpcdl.runs.record import Job
+
+
+def with_engine(job: Job) -> Job:
+    request, cwd = job.request, Path(job.cwd)
+    if request.servers:  # Horovod has no point-to-point messages
+        if request.engine == "horovod":
+            raise InputError("--parallel async runs on --engine torch only. Leave --engine out.")
+        return replace(job, engine="torch")
+    script = python_script(job.command)
+    python_path = request.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    needs_mpirun = partial(may_need_mpirun, job.command, cwd, python_path)
+    other_python = request.has_own_environment if request.command else job.command[0] == OWN_PYTHON
+    engine = settle_engine(
+        request.engine,
+        script and cwd / script,
+        other_python=other_python,
+        on_gpus=job.resources.gpus > 0 and job.resources.ranks > 1,
+        needs_mpirun=None if job.is_builtin else needs_mpirun,
+    )
+    return replace(job, engine=engine)
