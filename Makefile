@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install install-dev demo test lint
+.PHONY: install install-dev demo test test-stacks lint
 
 install: .venv/.installed
 
@@ -29,6 +29,11 @@ else
 	$(BIN)/pytest -m clocked --numprocesses 5 --dist load --maxschedchunk 1
 	$(BIN)/pytest -m 'not clocked' --numprocesses 3 --dist worksteal
 endif
+
+# Other MPIs, compilers and CUDA, and 64 nodes. Needs root and micromamba; see docs/architecture.md.
+test-stacks: .venv/.installed-dev
+	$(BIN)/hpcdl setup horovod --quick
+	CI=true $(BIN)/pytest tests/stacks --timeout 3600
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
