@@ -12,11 +12,12 @@ from hpcdl.base.errors import HpcdlError
 from hpcdl.base.horovod import horovod_problem
 from hpcdl.base.mpi import find_mpirun
 from hpcdl.base.units import counted
-from hpcdl.launch.environment import NARROWING, intel_openmp
+from hpcdl.launch.environment import intel_openmp
 from hpcdl.launch.horovod_trial import try_horovod
 from hpcdl.launch.node import cpus, gpus
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site, require_scheduler
+from hpcdl.schedulers.variables import NARROWING
 
 _TORCH_FACTS = """
 import os, psutil, torch

@@ -1,7 +1,6 @@
 """The commands that put agents on the nodes: directly, by the scheduler, or by mpirun."""
 
 import shlex
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +8,10 @@ from hpcdl.launch.context import Context
 from hpcdl.launch.network import is_this_host
 from hpcdl.launch.starters import shield
 from hpcdl.launch.starters.mpirun import mpirun_line
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.launchers import remote_starts
 
 AGENT = ["-m", "hpcdl.launch.node.agent"]
-_SHIELD = [sys.executable, "-I", "-S", shield.__file__]
-
-# What Python itself may need in order to start, where a launcher passes no environment.
-_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 
 
 def uses_mpirun(context: Context) -> bool:
@@ -30,21 +26,21 @@ class Launch:
 
 def plan_launch(context: Context, ticket: Path, hostfile: Path) -> Launch:
     part = context.slice
-    environment = {**part.environment, **part.scheduler.mpirun_environment(part.hosts)}
+    environment = variables.for_launcher(part.environment)
+    environment |= part.scheduler.mpirun_environment(part.hosts)
     if part.launcher:
         return Launch([[*part.launcher, str(ticket)]], environment)
-    agent, hosts = [sys.executable, *AGENT, str(ticket)], part.hosts
+    agent, hosts = [*variables.own_python(), *AGENT, str(ticket)], part.hosts
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]
-    needs = [f"{name}={part.environment[name]}" for name in _FOR_PYTHON if name in part.environment]
-    far = ["/usr/bin/env", *needs] if needs else []
     if uses_mpirun(context):
-        line = mpirun_line(context, hostfile if remote else None, [*far, *_SHIELD])
-        command = [*_SHIELD, *line.prefix, *far, *agent, line.rank_variable]
-        return Launch([command], environment | line.environment)
+        libraries = f"{variables.LIBRARIES}={part.environment.get(variables.LIBRARIES, '')}"
+        shielded = [*variables.own_python(), "-m", shield.__name__, libraries]
+        line = mpirun_line(context, hostfile if remote else None, shielded)
+        return Launch([[*line.prefix, *agent, line.rank_variable]], environment | line.environment)
 
     starts, commands = remote_starts(context.job.site, part.scheduler, hosts, remote), []
     for start in starts:
-        words = [*far, *agent, start.identity]
+        words = [*agent, start.identity]
         commands.append([*start.prefix, *([shlex.join(words)] if start.through_shell else words)])
     if all(start.identity.isdigit() for start in starts):  # else one command covers every host
         commands += [[*agent, str(index)] for index in range(len(hosts)) if index not in remote]

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -23,6 +23,8 @@ from hpcdl.launch.context import Context
 from hpcdl.launch.messages import BeWitness, Dismiss, Hello, Order, Report, Ticket
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
+from hpcdl.launch.starters.shield import held_back
+from hpcdl.schedulers import variables
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -81,8 +83,8 @@ class Connections:
         addresses = network.own_addresses(
             [node.host.name for node in far], context.job.site.interface
         )
-        self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
-        self._listener.listen(1024)
+        self._listener.close()
+        self._listener = network.listen(addresses)
         self._port = self._listener.getsockname()[1]
         if recovery and far:
             self._witness = self.of_rank(far[0].ranks[0])
@@ -97,10 +99,11 @@ class Connections:
         with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(msgspec.to_builtins(ticket), file)
         hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
-        write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in part.nodes))
+        write_text(hostfile, "".join(f"{n.host.login}\n" * len(n.ranks) for n in part.nodes))
         launch = starters.plan_launch(context, self._ticket, hostfile)
-        for command in launch.commands:
-            self._spawn(command, launch.environment)
+        with held_back() if self._one_per_rank else nullcontext():
+            for command in launch.commands:
+                self._spawn(command, launch.environment)
 
     def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
         try:
@@ -113,7 +116,7 @@ class Connections:
                 stderr=self._output_writer,
                 # A launcher would answer a warning signal by killing the ranks. An agent
                 # stays in the job's process group, where the scheduler can suspend it.
-                start_new_session=command[1:3] != starters.AGENT,
+                start_new_session=command[:3] != variables.own_python()[:3],
             )
         except OSError as error:
             raise HpcdlError(f"cannot run the launcher {command[0]}: {error.strerror}.") from None
@@ -167,7 +170,7 @@ class Connections:
         self.channels[index], self.hardware[index] = channel, hello.hardware
         self._found_on[index] = hello.host.partition(".")[0]
         if index == self._witness:
-            channel.send(BeWitness(self._recovery, dict(self._slice.environment)))
+            channel.send(BeWitness(self._recovery, dict(os.environ)))
         if len(self.hardware) == self.count:
             self._stop_listening()
             if self._one_per_rank and channel.peer_address == network.LOOPBACK:
