@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 
 def is_url(location: str) -> bool:
-    return bool(_URL.match(location)) and not location.startswith("file:")
+    return bool(_URL.match(location) or _ONE_SLASH.match(location)) and not location.startswith(
+        "file:"
+    )
 
 
 def refuse_credentials(text: str) -> None:

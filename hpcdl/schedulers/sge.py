@@ -120,7 +120,7 @@ class Sge(Scheduler):
         return ["grep", "^h_rt=", f"{spool}/config"] if spool else None
 
     def parse_walltime(self, reply: str) -> Walltime | None:
-        with suppress(OSError, ValueError):
+        with suppress(KeyError, OSError, ValueError):
             clock = reply.removeprefix("h_rt=").split(":")  # or seconds, or INFINITY
             limit = sum(float(part.strip() or 0) * 60**n for n, part in enumerate(reversed(clock)))
             started = Path(os.environ["SGE_JOB_SPOOL_DIR"], "config").stat().st_mtime

@@ -74,3 +74,9 @@ def test_secrets_in_urls_are_refused_and_not_repeated(url):
 def test_ports_and_user_names_are_not_secrets():
     url = "webhdfs://me@127.0.0.1:9870/user/me@site/data"
     assert urls.resolve(url) == url
+
+
+@pytest.mark.parametrize("url", ["hdfs:/user/me/data", "hdfs:///user/me/data/"])
+def test_hadoop_s_one_slash_form_is_a_url(url):
+    assert urls.resolve(url) == "hdfs:///user/me/data"
+    assert urls.is_url(url)

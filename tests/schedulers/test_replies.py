@@ -51,7 +51,7 @@ def test_the_scheduler_is_detected(program, commands, name):
 @pytest.mark.parametrize(
     ("name", "reply", "job_id"),
     [
-        ("slurm", "Maintenance on 25 Dec\n4711;cluster\n90% of quota", "4711"),
+        ("slurm", "Maintenance on 25 Dec\n4711;cluster\n90% of quota", "4711;cluster"),
         ("sge", 'qsub: warning: "-P" set 2 times\n4711.1-3:1', "4711"),
         ("lsf", "Charged 12 hours\nJob <4711> is submitted to queue <q2>.", "4711"),
         ("pbs", "3 jobs ahead\n4711[].pbs-01.example.org", "4711[].pbs-01.example.org"),
@@ -60,6 +60,7 @@ def test_the_scheduler_is_detected(program, commands, name):
 def test_the_job_id_is_found_among_notices(program, name, reply, job_id):
     scheduler, site = SCHEDULERS[name], Site(scheduler=name)
     program(scheduler.submit_program, reply)
+    Path("job.sh").touch()
     assert scheduler.submit(Path("job.sh"), site) == job_id
     program(scheduler.submit_program, "Only 2 notices today")
     with pytest.raises(SchedulerError, match="Only 2 notices today"):
@@ -120,12 +121,19 @@ def test_hostfiles_read_alike_however_they_are_saved(hosts, form, end, encoding)
 
 
 @pytest.mark.parametrize(
-    "text", ["", "a\n-oProxyCommand=x", "a\nb:0", "a\nb c d", "a\n" + "b" * 10**6]
+    "text",
+    ["", "a\n-oProxyCommand=x", "a\nb:0", "a\n-l@b", "a\nb:1:2", "a\nb c d", "a\n" + "b" * 10**6],
 )
 def test_a_bad_hostfile_is_refused_by_line(text):
     Path("hosts").write_text(text)
     with pytest.raises(InputError, match="hosts:2" if text else "names no host"):
         read_hostfile(Path("hosts"))
+
+
+def test_a_hostfile_may_name_logins_and_ipv6_addresses():
+    Path("hosts").write_text("me@a slots=2\nme@a\nfd00::1 slots=3\nme@[fd00::2]:4\nbeef:5\n")
+    found = [(host.login, host.slots) for host in read_hostfile(Path("hosts"))]
+    assert found == [("me@a", 3), ("fd00::1", 3), ("me@fd00::2", 4), ("beef", 5)]
 
 
 def test_lsf_s_hosts_are_read_without_lsb_hosts(monkeypatch):
