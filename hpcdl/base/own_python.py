@@ -40,8 +40,10 @@ def prefer_own_packages() -> None:
 
 def without_working_folder(command: list[str]) -> list[str]:
     """`python -m hpcdl...` would look there first, even for the standard library."""
-    is_ours = command[:2] == [sys.executable, "-m"] and sys.version_info >= (3, 11)
-    return [command[0], "-P", *command[1:]] if is_ours else command
+    module = "".join(command[2:3]) if command[:2] == [sys.executable, "-m"] else ""
+    # An integration runs the user's own functions, which may come from there.
+    is_ours = module.split(".")[0] == "hpcdl" and not module.startswith("hpcdl.integrations")
+    return [command[0], "-P", *command[1:]] if is_ours and sys.version_info >= (3, 11) else command
 
 
 def _users_folders() -> set[str]:

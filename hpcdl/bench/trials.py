@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.log import note
+from hpcdl.base.own_python import without_working_folder
 from hpcdl.bench.requests import Timing
 
 Report = dict[str, Any]
@@ -87,7 +88,7 @@ def compare(request: Timing, report: Report, gpu: str | None) -> Report:
     first_gpu = (gpu or "").split(",")[0].strip()
     device = f"cuda:{first_gpu}" if first_gpu.isdigit() else report["device"]
     done = subprocess.run(
-        [sys.executable, "-m", "hpcdl.bench.plain", device],
+        without_working_folder([sys.executable, "-m", "hpcdl.bench.plain", device]),
         input=msgspec.json.encode(replace(request, global_batch=report["global_batch"])),
         stdout=subprocess.PIPE,
         env=environment,

@@ -56,7 +56,9 @@ def _torch_gpus_and_pinning() -> Iterator[Finding]:
     given = cores[-1].cpus
     environment = {name: text for name, text in os.environ.items() if name not in NARROWING}
     pin = f"import os; os.sched_setaffinity(0, {given})"
-    reply = _run([sys.executable, "-c", pin + _TORCH_FACTS], environment)
+    reply = _run(
+        [sys.executable, "-c", "import sys; del sys.path[0]\n" + pin + _TORCH_FACTS], environment
+    )
     if reply.returncode:
         yield Finding("torch", "problem", f"does not start pinned: {_last_line(reply)}")
         return

@@ -1,6 +1,8 @@
 """What every layer is, and the registry of layer types."""
 
+import os
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -119,6 +121,7 @@ def layer_class(spec: LayerSpec) -> type[Layer]:
         return _REGISTRY[spec.type]
     try:
         if is_python_name(spec.type):
+            sys.path += {os.getcwd()} - set(sys.path)  # last, so that it shadows nothing
             found = pkgutil.resolve_name(spec.type)
         else:
             found = installed_layers()[spec.type].load()

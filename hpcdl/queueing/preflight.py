@@ -18,8 +18,9 @@ _CHECKS = "the net's shapes, its data, and its weights or snapshot"
 _COMPUTING = ("train", "test", "time", "features", "classify")
 _NO_ENVIRONMENT, _NO_TRAINER = 97, 98
 _PROGRAM = f"""
-import json, sys
+import sys
 del sys.path[0]
+import json
 try:
     import msgspec
     from hpcdl.config.training import TrainingPlan

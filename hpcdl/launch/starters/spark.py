@@ -24,6 +24,7 @@ from typing import Any
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.launch.starters.spark_application import Application
+from hpcdl.schedulers.variables import own_python
 
 STOP_SECONDS = 30
 
@@ -161,7 +162,7 @@ def _run_agent(hosts: list[str], ticket: str, _: object) -> list[None]:
         file.write(ticket)
         file.flush()
         agent = subprocess.run(
-            [sys.executable, "-m", "hpcdl.launch.node.agent", file.name, str(index)],
+            [*own_python(), "-m", "hpcdl.launch.node.agent", file.name, str(index)],
             cwd=SparkFiles.getRootDirectory(),
             env=environment,
             stdin=subprocess.DEVNULL,

@@ -79,8 +79,7 @@ class RankStart:
             self._start_ranks()
 
     def _start_ranks(self) -> None:
-        job = self._job
-        program = without_working_folder(job.command) if job.is_builtin else job.command
+        program = without_working_folder(self._job.command)
         first = self._prepared[self._leads[0]]
         rendezvous = {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.port)}
         if width := self._output.terminal_width:
