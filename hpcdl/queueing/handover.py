@@ -114,9 +114,11 @@ def hand_over(
         fill()
         for run, job in jobs.items():
             write_job(run, job)
-            write_text(run.script, script if run == folder else render_script(job, run))
+            write_text(
+                run.script, script if run == folder else render_script(job, run), private=True
+            )
         if folder not in jobs:
-            write_text(folder.script, script)
+            write_text(folder.script, script, private=True)
         catalog.remember(folder)
         try:
             job_id = _send(scheduler, folder, billed_site(first), claims)
@@ -147,7 +149,7 @@ def _claim(run: RunDir, submission: Submission, undo: ExitStack, *, clear: bool)
         raise
     undo.callback(restore_marks)
     undo.callback(submissions.release, run, submission)
-    undo.callback(_restorer(run.record_file, run.script))
+    undo.callback(_restorer(run.record_file, run.summary_file, run.script))
 
 
 def _send(

@@ -12,7 +12,7 @@ from hpcdl.base.quoting import quote
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
 from hpcdl.queueing import checks, preflight
-from hpcdl.queueing.by_hand import unwritten_lines
+from hpcdl.queueing.by_hand import unwritten_lines, without_secrets
 from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, require_idle
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
@@ -29,7 +29,7 @@ from hpcdl.schedulers.site_choice import require_scheduler
 def dry_run(request: Request) -> str:
     prepared = prepare(request)
     folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=False)
-    jobs = prepared.placed(folder)
+    jobs, from_shell = without_secrets(prepared.placed(folder))
     first = next(iter(jobs.values()))
     scheduler_named(first.site.scheduler).check_path(folder.path)
     announce(first, len(jobs))
@@ -38,7 +38,7 @@ def dry_run(request: Request) -> str:
     preflight.note_skipped_checks(first)
     if scheduler_named(first.site.scheduler).has_queue:
         note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
-    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs)))
+    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs, from_shell)))
 
 
 def submit(request: Request) -> tuple[RunDir, list[RunDir]]:

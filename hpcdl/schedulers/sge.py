@@ -38,6 +38,7 @@ class Sge(Scheduler):
     submit_program = "qsub"
     directive_prefix = "#$"
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
+    hydra_launcher = "sge"
     open_mpi_component = "gridengine"
     grants_slots = True
     requeues_by_exit_status = True
@@ -135,7 +136,7 @@ class Sge(Scheduler):
         return ["grep", "^h_rt=", f"{spool}/config"] if spool else None
 
     def parse_walltime(self, reply: str) -> Walltime | None:
-        with suppress(OSError, ValueError):
+        with suppress(KeyError, OSError, ValueError):
             clock = reply.removeprefix("h_rt=").split(":")  # or seconds, or INFINITY
             limit = sum(float(part.strip() or 0) * 60**n for n, part in enumerate(reversed(clock)))
             started = Path(os.environ["SGE_JOB_SPOOL_DIR"], "config").stat().st_mtime

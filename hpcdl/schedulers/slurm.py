@@ -51,6 +51,7 @@ class Slurm(Scheduler):
     submit_program = "sbatch"
     directive_prefix = "#SBATCH"
     forbidden_in_paths = '"\\%'
+    hydra_launcher = "slurm"
     open_mpi_component = "slurm"
     has_qos = True
     has_least_walltime = True

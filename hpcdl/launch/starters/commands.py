@@ -1,11 +1,13 @@
 """The commands that put agents on the nodes: directly, by the scheduler, or by mpirun."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.launch.context import Context
 from hpcdl.launch.network import is_this_host
-from hpcdl.launch.starters.mpirun import mpirun_prefix
+from hpcdl.launch.starters import shield
+from hpcdl.launch.starters.mpirun import mpirun_line
 from hpcdl.schedulers import variables
 from hpcdl.schedulers.launchers import remote_starts
 
@@ -16,15 +18,25 @@ def uses_mpirun(context: Context) -> bool:
     return context.job.engine == "horovod" and context.slice.size > 1  # alone, MPI starts by itself
 
 
-def agent_commands(context: Context, ticket: Path, hostfile: Path) -> list[list[str]]:
+@dataclass(frozen=True)
+class Launch:
+    commands: list[list[str]]
+    environment: dict[str, str]
+
+
+def plan_launch(context: Context, ticket: Path, hostfile: Path) -> Launch:
     part = context.slice
+    environment = variables.for_launcher(part.environment)
+    environment |= part.scheduler.mpirun_environment(part.hosts)
     if part.launcher:
-        return [[*part.launcher, str(ticket)]]
+        return Launch([[*part.launcher, str(ticket)]], environment)
     agent, hosts = [*variables.own_python(), *AGENT, str(ticket)], part.hosts
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]
     if uses_mpirun(context):
-        prefix, identity = mpirun_prefix(context, hostfile if remote else None)
-        return [[*prefix, *agent, identity]]
+        libraries = f"{variables.LIBRARIES}={part.environment.get(variables.LIBRARIES, '')}"
+        shielded = [*variables.own_python(), "-m", shield.__name__, libraries]
+        line = mpirun_line(context, hostfile if remote else None, shielded)
+        return Launch([[*line.prefix, *agent, line.rank_variable]], environment | line.environment)
 
     starts, commands = remote_starts(context.job.site, part.scheduler, hosts, remote), []
     for start in starts:
@@ -32,9 +44,4 @@ def agent_commands(context: Context, ticket: Path, hostfile: Path) -> list[list[
         commands.append([*start.prefix, *([shlex.join(words)] if start.through_shell else words)])
     if all(start.identity.isdigit() for start in starts):  # else one command covers every host
         commands += [[*agent, str(index)] for index in range(len(hosts)) if index not in remote]
-    return commands
-
-
-def launcher_environment(context: Context) -> dict[str, str]:
-    part = context.slice
-    return variables.for_launcher(part.environment) | part.scheduler.mpirun_environment(part.hosts)
+    return Launch(commands, environment)
