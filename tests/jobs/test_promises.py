@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -198,5 +198,5 @@ def test_the_promises_hold_whatever_happens(monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL, "hpcdl")
     sequences = int(os.environ.get("SEQUENCES", 50))
     run_state_machine_as_test(
-        Life, settings=settings(max_examples=sequences, phases=PHASES, stateful_step_count=14)
+        Life, settings=settings(max_examples=sequences, phases=[Phase.generate], stateful_step_count=14)
     )
