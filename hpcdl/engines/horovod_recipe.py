@@ -15,6 +15,7 @@ HOROVOD = "horovod==0.28.1"
 
 # GCC 13's headers no longer bring these in by the way.
 _MISSING_INCLUDES = "-include cstdint -include stdexcept -include string"
+_WHERE_NVCC_LOOKS = "NAMES cuda_runtime.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}"
 
 
 def cuda_home() -> Path | None:
@@ -39,6 +40,8 @@ def patch_source(source: Path, *, cuda: bool, quick: bool) -> None:
     if cuda:
         edits += [
             ("horovod/common/ops/cuda/CMakeLists.txt", "CUDA_STANDARD 11", "CUDA_STANDARD 17"),
+            # conda's headers are not beside its nvcc.
+            ("cmake/upstream/FindCUDAToolkit.cmake", "NAMES cuda_runtime.h", _WHERE_NVCC_LOOKS),
             # A driver always installs the numbered name, and only sometimes the plain one.
             ("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
         ]

@@ -94,13 +94,14 @@ def open_mpi_5(folder):
 
 def intel_mpi(folder):
     tools = from_conda_forge("gcc", "gxx=13")
-    mpi = from_pypi("intelmpi", "impi-devel==2021.19.*")  # conda-forge's has no headers
+    mpi = from_pypi("intelmpi", "impi-devel==2021.17.*")  # conda-forge's has no headers
     variables = {"I_MPI_ROOT": str(mpi), "LD_LIBRARY_PATH": str(mpi / "lib")}
     return with_horovod("intelmpi", modules(mpi, tools, **variables), folder)
 
 
 def mpich():
-    return Stack(modules(from_conda_forge("mpich", "mpich=5", "gcc=13")))
+    # The test nodes share a kernel, so UCX would try memory that they do not share.
+    return Stack(modules(from_conda_forge("mpich", "mpich=5", "gcc=13"), UCX_TLS="tcp,self"))
 
 
 def cuda(folder):

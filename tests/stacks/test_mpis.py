@@ -11,6 +11,7 @@ import pytest
 from tests.clusters.fixtures import started
 from tests.engines.preemption import check_preemption
 from tests.jobs.helpers import ends, log, wait_for_log
+from tests.support import SCRIPTS
 
 SUBMIT = ["submit", "--run-dir", "run"]
 WITH_HOROVOD = pytest.mark.parametrize("stack", ["openmpi", "intelmpi"], indirect=True)
@@ -22,12 +23,12 @@ def stack(request):
     return request.getfixturevalue(request.param)
 
 
-def mpi_program(stack):
+def mpi_program(stack, name="sum"):
     environment = {**os.environ, **stack.environment}
     environment["PATH"] += f":{os.environ['PATH']}"
-    source = Path(__file__).with_name("sum.c")
-    subprocess.run(["mpicc", source, "-o", "sum"], env=environment, check=True)
-    return "./sum"
+    source = Path(__file__).with_name(f"{name}.c")
+    subprocess.run(["mpicc", source, "-o", name], env=environment, check=True)
+    return f"./{name}"
 
 
 def sums():
@@ -60,8 +61,14 @@ def test_doctor_starts_two_ranks(stack):
 
 @WITH_HOROVOD
 def test_preemption_lets_a_slow_checkpoint_finish(stack, slurm):
-    check_preemption(slurm, stack.hpcdl, stack.python)
+    check_preemption(slurm, stack.hpcdl, [stack.python, SCRIPTS / "slow_checkpoint.py"])
     stack.hpcdl("wait", "run")
+
+
+@EVERY_MPI
+@pytest.mark.parametrize("flag", ["--nodes", "--ranks-per-node"])
+def test_preemption_leaves_mpi_working(stack, slurm, flag):
+    check_preemption(slurm, stack.hpcdl, [mpi_program(stack, "slow_checkpoint")], (flag, 2))
 
 
 @EVERY_MPI

@@ -34,7 +34,8 @@ def plan_launch(context: Context, ticket: Path, hostfile: Path) -> Launch:
     remote = [index for index, host in enumerate(hosts) if not is_this_host(host.name)]
     if uses_mpirun(context):
         libraries = f"{variables.LIBRARIES}={part.environment.get(variables.LIBRARIES, '')}"
-        shielded = [*variables.own_python(), "-m", shield.__name__, libraries]
+        python = variables.own_python()
+        shielded = [*python[: python.index("-I") + 1], shield.__file__, libraries]
         line = mpirun_line(context, hostfile if remote else None, shielded)
         return Launch([[*line.prefix, *agent, line.rank_variable]], environment | line.environment)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import warn
 from hpcdl.base.mpi import Mpi, find_mpirun, identify_mpi
 from hpcdl.launch.context import Context
 from hpcdl.schedulers.registry import SCHEDULERS
@@ -84,6 +85,11 @@ def _open_mpi(
         if not re.search(r"[^\w@%+=:,./-]", "".join(shield)):  # it takes no quoting
             daemon = "prted" if mpi.uses_prrte else "orted"
             for_launcher["orte_launch_agent"] = " ".join([*shield, daemon])
+        elif context.job.is_resumable:
+            warn(
+                "Open MPI cannot be given a Python or LD_LIBRARY_PATH with spaces or shell "
+                "characters, so a preemption may end the ranks before they have saved."
+            )
         if shell := _remote_shell(context):
             for_launcher |= {"plm_rsh_agent": shell, "plm_rsh_no_tree_spawn": "1"}
         if interface:

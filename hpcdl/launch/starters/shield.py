@@ -2,7 +2,8 @@
 
 A scheduler that preempts a job signals every process of it, and these would then end the ranks in
 the middle of their checkpoint. They set handlers, so the signals are blocked and not ignored.
-Run with NAME=VALUE PROGRAM ARGUMENTS, this module starts a daemon so, with that variable set.
+Run with NAME=VALUE PROGRAM ARGUMENTS, this file starts a daemon so, with that variable set.
+It must import only the standard library.
 """
 
 import os
