@@ -94,3 +94,11 @@ def test_setup_installs_a_kept_wheel_and_checks_it():
     assert "Reusing" in done.stderr
     assert "works on 2 ranks" in done.stdout, done.stderr
     assert (packages / "horovod").is_dir()
+
+
+def test_a_failed_build_quotes_the_compiler_and_not_pip():
+    from hpcdl.engines.horovod_build import first_error
+
+    complaint = "group_table.h:27:52: error: 'string' is not a member of 'std'"
+    output = ["calls to avoid build errors in the future.", complaint, *["  File setup.py"] * 40]
+    assert first_error("\n".join(output)).startswith(complaint)

@@ -77,7 +77,8 @@ def test_crashed_nodes_lead_to_a_finished_run(scheduler, monkeypatch):
     work = 'echo "up $HPCDL_ATTEMPT"; [ "$HPCDL_ATTEMPT" = 3 ] || exec sleep 300'
     with started(scheduler, NODES=4) as cluster:
         cluster.use(monkeypatch)
-        flags = ["--nodes", 2, "--cpu", "--engine", "torch", "--retries", 2]
+        engine = "auto" if scheduler == "slurm" else "torch"  # mpirun, where Horovod is built
+        flags = ["--nodes", 2, "--cpu", "--engine", engine, "--retries", 2]
         hpcdl(*SUBMIT, *flags, "--", "sh", "-c", work)
         hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "true")
         crashed = []

@@ -61,7 +61,7 @@ def blame_start(absent: Sequence[str], said: Sequence[str], *, several_nodes: bo
     """No agent came from the `absent` hosts, and their launchers `said` these lines."""
     reason = launcher_reason(said)
     # A launcher that fails on one node gives up on the rest, but names that one first.
-    words = (word.rstrip(".") for line in [reason, *said] for word in re.split(r"[^\w.-]", line))
+    words = (word.rstrip(".") for word in re.split(r"[^\w.-]", reason))
     hosts = next(([word] for word in words if word in absent), absent)
     is_network = not reason or _UNREACHABLE.search(reason) or "cannot reach" in reason
     return AttemptEnd(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 MAX_REASON_CHARACTERS = 400
 
 _RULE = re.compile(r"[-=*]{20,}")  # Open MPI's messages stand between two of these
+_HYDRA_PREFIX = re.compile(r"^\[(mpiexec|proxy|bstrap)\S*\] (\w+ \(\S+\): )?")
 _NOISE = re.compile(r"(?i)^(\S+: )?warning\b|^$")
 _COMPLAINT = re.compile(
     r"(?i)error|fail|cannot|can't|could not|unable|not found|no such|no route|denied|refused|"
@@ -26,7 +27,7 @@ def launcher_reason(lines: Iterable[str]) -> str:
         line for line in plain if _COMPLAINT.search(line) and not _CONSEQUENCE.search(line)
     ]
     reason = next(iter([*complaints, *banners, *plain]), "")
-    return reason.removeprefix("error: ")[:MAX_REASON_CHARACTERS]
+    return re.sub("^[Ee]rror: ", "", reason)[:MAX_REASON_CHARACTERS]
 
 
 def mpi_start_failure(stderr: Sequence[str]) -> str:
@@ -54,7 +55,7 @@ def _split(lines: Iterable[str]) -> tuple[list[str], list[str]]:
             in_traceback = True
         else:
             in_traceback = False
-            plain.append(text)
+            plain.append(_HYDRA_PREFIX.sub("", text))
     banners += [_gist(banner)] if banner else []
     return [t for t in plain if not _NOISE.match(t)], [t for t in banners if not _NOISE.match(t)]
 
