@@ -1,5 +1,6 @@
 """The hosts that we really have -> the slice of them that one attempt uses."""
 
+import bisect
 import os
 import time
 from collections.abc import Mapping
@@ -47,7 +48,11 @@ class Slice:
         return [node.host for node in self.nodes]
 
     def host_of(self, rank: int) -> str:
-        return next(node.host.name for node in self.nodes if rank in node.ranks)
+        return self.nodes[self.group_of(rank)].host.name
+
+    def group_of(self, rank: int) -> int:
+        """The index of its node."""
+        return bisect.bisect(self.nodes, rank, key=lambda node: node.ranks.stop)
 
 
 def slice_for_job(job: Job) -> Slice:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import select
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,10 @@ class Console:
         with suppress(OSError):
             try:
                 while data:
-                    data = data[os.write(file.fileno(), data) :]
+                    try:
+                        data = data[os.write(file.fileno(), data) :]
+                    except BlockingIOError:  # another program has set the pipe so
+                        select.select([], [file], [])
             except io.UnsupportedOperation:  # a caller's stream in memory
                 file.write(data.decode(errors="replace"))
 

@@ -6,6 +6,10 @@ from msgspec import Struct
 
 BEFORE = -1  # stands for the --before script where a rank is expected
 
+# How much output an agent may send that the supervisor has not yet made room for. It fits in a
+# socket's buffer: the kernel takes a connection that stays full for a dead one.
+OUTPUT_WINDOW = 48 << 10
+
 Stream = Literal["stdout", "stderr", "beat"]
 
 
@@ -70,6 +74,10 @@ class SignalRanks(Message):
     number: int
 
 
+class RoomForOutput(Message):
+    size: int
+
+
 class DumpStacks(Message):
     pass
 
@@ -78,7 +86,16 @@ class Dismiss(Message):
     pass
 
 
-Order = SetEnvironment | BeWitness | PrepareNode | StartRank | SignalRanks | DumpStacks | Dismiss
+Order = (
+    SetEnvironment
+    | BeWitness
+    | PrepareNode
+    | StartRank
+    | SignalRanks
+    | RoomForOutput
+    | DumpStacks
+    | Dismiss
+)
 
 # From an agent.
 
@@ -109,6 +126,11 @@ class RankOutput(Message):
     rank: int
     stream: Stream
     data: bytes
+
+    @property
+    def size(self) -> int:
+        """The room that it takes, with its envelope."""
+        return len(self.data) + 64
 
 
 class RankExited(Message):

@@ -167,7 +167,7 @@ def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, f
         assert "mpirun" in process.name() or {c.laddr.ip for c in listening} <= {"127.0.0.1"}
     if engine == "horovod":  # its listeners are tied to the device instead
         table = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True).stdout
-        own = [row for row in table.splitlines() if f"pid={ranks[0].parent().ppid()}," in row]
+        own = [row for row in table.splitlines() if f"pid={ranks[0].parents()[2].pid}," in row]
         assert own
         assert all("%lo:" in row for row in own)
 

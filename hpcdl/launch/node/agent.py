@@ -10,18 +10,19 @@ import select
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from hpcdl.base.errors import HpcdlError, reported_errors
-from hpcdl.base.processes import machine_id, oom_kills, signal_sessions
+from hpcdl.base.processes import machine_id, oom_kills
 from hpcdl.launch import messages
 from hpcdl.launch.channel import Channel
 from hpcdl.launch.messages import Order, Ticket
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import allowed_cpus
-from hpcdl.launch.node.guard import Guard
+from hpcdl.launch.node.guard import Guard, GuardLostError
 from hpcdl.launch.node.preparation import prepare_node, unpack_archive
 from hpcdl.launch.node.process import RankProcess
 from hpcdl.launch.signals import SignalInbox, caught_signals
@@ -36,21 +37,29 @@ class Agent:
         self.claims = Claims()
         self.running: dict[int, RankProcess] = {}
         self.oom_kills_before = oom_kills()
+        self.room = messages.OUTPUT_WINDOW
         self.dismissed = False
 
     def serve(self, signals: SignalInbox) -> None:
         while not self.dismissed:
             pipes = {pipe: rank for rank, child in self.running.items() for pipe in child.streams}
             poller = select.poll()
-            for descriptor in [self.channel.fileno(), signals.fileno(), *pipes]:
+            heard = pipes if self.room > 0 else {}  # else the pipes fill, and the ranks wait
+            for descriptor in [
+                self.channel.fileno(),
+                self.guard.fileno(),
+                signals.fileno(),
+                *heard,
+            ]:
                 poller.register(descriptor, select.POLLIN)
             ready = {descriptor for descriptor, _ in poller.poll()}
             for number in signals.take():
-                if number != signal.SIGCHLD:
-                    self.channel.send(messages.Signalled(number))
+                self.channel.send(messages.Signalled(number))
+            share = max(self.room // (len(ready & pipes.keys()) or 1), 1024)
             for pipe in ready & pipes.keys():
-                self._relay(pipes[pipe], pipe)
-            self._report_exits()
+                self._relay(pipes[pipe], pipe, share)
+            if self.guard.fileno() in ready:
+                self._report_exits(self.guard.exits())
             if self.channel.fileno() in ready:
                 if (orders := self.channel.receive()) is None:
                     return
@@ -59,9 +68,6 @@ class Agent:
                         self._obey(order)
                     except (HpcdlError, OSError) as error:
                         self.channel.send(messages.OrderFailed(str(error)))
-
-    def kill_ranks(self) -> None:
-        signal_sessions([child.pid for child in self.running.values()], signal.SIGKILL)
 
     def _obey(self, order: Order) -> None:
         match order:
@@ -82,6 +88,8 @@ class Agent:
             case messages.SignalRanks():
                 for child in self.running.values():
                     child.signal(order.number)
+            case messages.RoomForOutput():
+                self.room += order.size
             case messages.DumpStacks():
                 for rank, child in self.running.items():
                     self.channel.send(messages.DumpingStack(rank, child.dump_stacks()))
@@ -98,22 +106,24 @@ class Agent:
             node.environment |= unpack_archive(Path(order.archive), folder)
         return node
 
-    def _relay(self, rank: int, pipe: int) -> bool:
+    def _relay(self, rank: int, pipe: int, most: int = 1 << 16) -> bool:
         streams = self.running[rank].streams
         try:
-            data = os.read(pipe, 1 << 16)
+            data = os.read(pipe, most)
         except BlockingIOError:
             return False
         if data:
-            self.channel.send(messages.RankOutput(rank, streams[pipe], data))
+            output = messages.RankOutput(rank, streams[pipe], data)
+            self.room -= output.size
+            self.channel.send(output)
         else:
             del streams[pipe]
             os.close(pipe)
         return bool(data)
 
-    def _report_exits(self) -> None:
+    def _report_exits(self, codes: dict[int, int]) -> None:
         for rank, child in list(self.running.items()):
-            if (code := child.poll()) is not None:
+            if (code := codes.get(child.pid)) is not None:
                 for pipe in list(child.streams):
                     for _ in range(64):  # bounded: a child left behind may write for ever
                         if not self._relay(rank, pipe):
@@ -146,14 +156,15 @@ def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) ->
     try:
         agent.serve(signals)
     finally:
-        agent.kill_ranks()
+        guard.kill_all()
     if agent.dismissed:
         guard.run_at_exit([], {})
 
 
 if __name__ == "__main__":
     own_guard = Guard()  # first: it is a fork, and must not have our handlers
-    with reported_errors(), caught_signals(signal.SIGCHLD) as inbox:
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # mpirun's shield is not for the ranks
-        main(sys.argv[1], sys.argv[2], own_guard, inbox)
+    with reported_errors(), caught_signals() as inbox:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # mpirun's shield is not for us
+        with suppress(GuardLostError):  # the supervisor reports it, when the connection closes
+            main(sys.argv[1], sys.argv[2], own_guard, inbox)
         os._exit(0)  # nothing is buffered, and the run would wait for Python to take itself apart

@@ -1,24 +1,14 @@
-"""One child of an agent: started pinned, with its output and heartbeat on pipes."""
+"""One rank as its agent sees it: started pinned, with its output and heartbeat on pipes."""
 
 import os
 import signal
-import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.processes import family, is_python, is_stopped
 from hpcdl.launch.messages import Stream
-from hpcdl.launch.node.guard import Guard
-from hpcdl.rank.environment import HEARTBEAT_FD
-
-
-def _hydra_socket() -> list[int]:
-    """MPICH and Intel MPI find their launcher through a descriptor that the agent inherited."""
-    with suppress(KeyError, ValueError, OSError):
-        if os.get_inheritable(descriptor := int(os.environ["PMI_FD"])):  # our own are not
-            return [descriptor]
-    return []
+from hpcdl.launch.node.guard import Guard, Start
 
 
 class RankProcess:
@@ -32,43 +22,24 @@ class RankProcess:
     ) -> None:
         names: tuple[Stream, ...] = ("stdout", "stderr", "beat")
         pipes = {name: os.pipe() for name in names}
-        beat = pipes["beat"][1]
-        os.set_blocking(beat, False)
-
-        def enter() -> None:
-            guard.watch_session(os.getpid())  # from here, so that there is no unguarded moment
-            if cpus and hasattr(os, "sched_setaffinity"):
-                os.sched_setaffinity(0, cpus)
-
+        os.set_blocking(pipes["beat"][1], False)
+        request = Start(list(command), {**environment, "PWD": cwd}, cwd, list(cpus))
         try:
-            self._process = subprocess.Popen(
-                command,
-                cwd=cwd,
-                env={**environment, "PWD": cwd, HEARTBEAT_FD: f"{beat}:{os.fstat(beat).st_ino}"},
-                stdin=subprocess.DEVNULL,
-                stdout=pipes["stdout"][1],
-                stderr=pipes["stderr"][1],
-                pass_fds=[beat, *_hydra_socket()],
-                start_new_session=True,
-                preexec_fn=enter,
-            )
+            self.pid = guard.start(request, [writer for _, writer in pipes.values()])
         except OSError as error:
             raise HpcdlError(
                 f"cannot start {error.filename or command[0]!r} on {os.uname().nodename}: "
                 f"{error.strerror}. Check the name, and that the job's environment provides it."
             ) from None
-        self.pid = self._process.pid
+        self._guard = guard
         self.streams = {reader: name for name, (reader, _) in pipes.items()}
         for reader, writer in pipes.values():
             os.set_blocking(reader, False)
             os.close(writer)
 
-    def poll(self) -> int | None:
-        return self._process.poll()
-
     def signal(self, number: int) -> None:
         """To the rank alone: its loader workers would die of a signal meant as a warning."""
-        self._process.send_signal(number)
+        self._guard.signal(self.pid, number)
 
     def dump_stacks(self) -> bool:
         """Make Python print its stacks and end. Returns whether the rank had been stopped."""

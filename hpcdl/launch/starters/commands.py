@@ -43,5 +43,5 @@ def plan_launch(context: Context, ticket: Path, hostfile: Path) -> Launch:
         words = [*agent, start.identity]
         commands.append([*start.prefix, *([shlex.join(words)] if start.through_shell else words)])
     if all(start.identity.isdigit() for start in starts):  # else one command covers every host
-        commands += [[*agent, str(index)] for index in range(len(hosts)) if index not in remote]
+        commands += [[*agent, str(index)] for index in sorted({*range(len(hosts))} - {*remote})]
     return Launch(commands, environment)

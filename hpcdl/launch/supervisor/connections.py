@@ -4,11 +4,12 @@ import hmac
 import json
 import os
 import resource
-import select
+import selectors
 import signal
 import socket
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -20,7 +21,17 @@ from hpcdl.base.files import write_text
 from hpcdl.launch import network
 from hpcdl.launch.channel import Channel, host_answers
 from hpcdl.launch.context import Context
-from hpcdl.launch.messages import BeWitness, Dismiss, Hello, Order, Report, Ticket
+from hpcdl.launch.messages import (
+    OUTPUT_WINDOW,
+    BeWitness,
+    Dismiss,
+    Hello,
+    Order,
+    RankOutput,
+    Report,
+    RoomForOutput,
+    Ticket,
+)
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
 from hpcdl.launch.starters.shield import held_back
@@ -56,7 +67,10 @@ class Connections:
         self._token = os.urandom(16).hex()
         self._ticket = run.path / f".ticket-{os.urandom(4).hex()}"
         self._found_on: dict[int, str] = {}
-        self._strangers: list[Channel[Report]] = []
+        self._strangers: dict[int, Channel[Report]] = {}  # by descriptor
+        self._room_used: Counter[int] = Counter()
+        self._short_of_room: set[int] = set()
+        self._selector = selectors.DefaultSelector()
         self._listener = socket.socket()
         self._port = 0
         self._witness: int | None = None
@@ -65,16 +79,16 @@ class Connections:
         self._log_start = run.scheduler_log.stat().st_size if run.scheduler_log.exists() else 0
 
     def of_rank(self, rank: int) -> int:
-        nodes = self._slice.nodes
-        return (
-            rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
-        )
+        return rank if self._one_per_rank else self._slice.group_of(rank)
 
     def node_of(self, index: int) -> Node:
-        return next(node for node in self._slice.nodes if self.of_rank(node.ranks[-1]) >= index)
+        return self._slice.nodes[self._slice.group_of(index) if self._one_per_rank else index]
 
-    def start(self, recovery: Sequence[str]) -> None:
-        """`recovery` is run on the second node if the first, where we are, goes down."""
+    def start(self, recovery: Sequence[str], *, wake: int) -> None:
+        """`recovery` is run on the second node if the first, where we are, goes down.
+
+        `events` returns at once when the descriptor `wake` is readable.
+        """
         context, part = self._context, self._slice
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < (needed := 2 * part.size + 256):  # a socket and a log for each rank
@@ -86,6 +100,8 @@ class Connections:
         self._listener.close()
         self._listener = network.listen(addresses)
         self._port = self._listener.getsockname()[1]
+        for source in (wake, self._output, self._listener):
+            self._selector.register(source, selectors.EVENT_READ)
         if recovery and far:
             self._witness = self.of_rank(far[0].ranks[0])
             self._recovery = list(recovery)
@@ -126,47 +142,57 @@ class Connections:
         for channel in self.channels.values():
             channel.send(order)
 
-    def events(self, seconds: float, *, wake: int) -> Iterator[tuple[int, Event]]:
+    def events(self, seconds: float) -> Iterator[tuple[int, Event]]:
         """What the agents say within the time, and what becomes of them and their launchers."""
-        channels = {channel.fileno(): index for index, channel in self.channels.items()}
-        strangers = {channel.fileno(): channel for channel in self._strangers}
-        poller = select.poll()
-        for descriptor in [wake, self._output, self._listener.fileno(), *channels, *strangers]:
-            if descriptor >= 0:
-                poller.register(descriptor, select.POLLIN)
-        for descriptor, _ in poller.poll(seconds * 1000):
-            if descriptor == self._output:
-                text = os.read(descriptor, 1 << 16).decode(errors="replace")
-                yield -1, LauncherOutput(text)
-            elif descriptor == self._listener.fileno():
+        for key, _ in self._selector.select(seconds):
+            if key.fd == self._output:
+                yield -1, LauncherOutput(os.read(key.fd, 1 << 16).decode(errors="replace"))
+            elif key.fileobj is self._listener:
                 with suppress(OSError):
-                    connection, patience = (
-                        self._listener.accept()[0],
-                        self._context.timers.dead_node,
-                    )
-                    self._strangers.append(Channel(connection, Report, patience))
-            elif descriptor in strangers:
-                yield from self._admit(strangers[descriptor])
-            elif descriptor in channels:
-                index = channels[descriptor]
-                messages = self.channels[index].receive()
-                if messages is None:
-                    lost = self.channels.pop(index)
-                    lost.socket.close()
-                    yield index, Lost(lost.peer_address)
-                yield from ((index, message) for message in messages or [])
+                    connection = self._listener.accept()[0]
+                    channel = Channel[Report](connection, Report, self._context.timers.dead_node)
+                    self._strangers[channel.fileno()] = channel
+                    self._selector.register(channel, selectors.EVENT_READ)
+            elif key.fd in self._strangers:
+                yield from self._admit(self._strangers[key.fd])
+            elif self.channels.get(key.data) is key.fileobj:
+                yield from self._listen_to(key.data)
+
+    def make_room(self) -> None:
+        """Let the agents send as much output again as they have."""
+        while self._short_of_room:
+            if channel := self.channels.get(index := self._short_of_room.pop()):
+                channel.send(RoomForOutput(self._room_used.pop(index)))
+
+    def _listen_to(self, index: int) -> Iterator[tuple[int, Event]]:
+        if (messages := self.channels[index].receive()) is None:
+            self._hang_up(lost := self.channels.pop(index))
+            yield index, Lost(lost.peer_address)
+        for message in messages or []:
+            if isinstance(message, RankOutput):
+                self._room_used[index] += message.size
+                if self._room_used[index] >= OUTPUT_WINDOW // 2:
+                    self._short_of_room.add(index)
+            yield index, message
+
+    def _hang_up(self, channel: Channel[Report]) -> None:
+        self._selector.unregister(channel)
+        channel.socket.close()
 
     def _admit(self, channel: Channel[Report]) -> Iterator[tuple[int, Event]]:
         if (messages := channel.receive()) == []:
             return
-        self._strangers.remove(channel)
+        del self._strangers[channel.fileno()]
         hello = messages[0] if messages else None
         if not (
             isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))
         ):
-            channel.socket.close()
+            self._hang_up(channel)
             return
         index = hello.index
+        if earlier := self.channels.get(index):
+            self._hang_up(earlier)
+        self._selector.modify(channel, selectors.EVENT_READ, index)
         self.channels[index], self.hardware[index] = channel, hello.hardware
         self._found_on[index] = hello.host.partition(".")[0]
         if index == self._witness:
@@ -182,9 +208,10 @@ class Connections:
     def check_placement(self) -> None:
         """A launcher that put two nodes' ranks on one of them would only make the job slow."""
         meant = {index: self.node_of(index).host.name.partition(".")[0] for index in self._found_on}
+        names = set(meant.values())
         for index, found in self._found_on.items():
             is_alias = network.is_this_host(self.node_of(index).host.name)
-            if found != meant[index] and found in meant.values() and not is_alias:
+            if found != meant[index] and found in names and not is_alias:
                 raise HpcdlError(
                     f"the launcher started {meant[index]}'s ranks on {found}. "
                     "Try --engine torch, or set mpirun_arguments in the site profile."
@@ -201,6 +228,8 @@ class Connections:
         return host_answers(address, self._port)
 
     def _stop_listening(self) -> None:
+        with suppress(KeyError, ValueError):  # it never began, or has stopped already
+            self._selector.unregister(self._listener)
         self._listener.close()
         self._ticket.unlink(missing_ok=True)
 
@@ -214,9 +243,11 @@ class Connections:
             for launcher in self.launchers:
                 if number:
                     launcher.send_signal(number)
-            while time.monotonic() < give_up and any(one.poll() is None for one in self.launchers):
-                time.sleep(0.005)
-        for channel in [*self.channels.values(), *self._strangers]:
+            for launcher in self.launchers:
+                while launcher.poll() is None and time.monotonic() < give_up:
+                    time.sleep(0.005)
+        for channel in [*self.channels.values(), *self._strangers.values()]:
             channel.socket.close()
+        self._selector.close()
         os.close(self._output)
         os.close(self._output_writer)

@@ -62,7 +62,8 @@ def blame_start(absent: Sequence[str], said: Sequence[str], *, several_nodes: bo
     reason = launcher_reason(said)
     # A launcher that fails on one node gives up on the rest, but names that one first.
     words = (word.rstrip(".") for line in [reason, *said] for word in re.split(r"[^\w.-]", line))
-    hosts = next(([word] for word in words if word in absent), absent)
+    names = set(absent)
+    hosts = next(([word] for word in words if word in names), absent)
     is_network = not reason or _UNREACHABLE.search(reason) or "cannot reach" in reason
     return AttemptEnd(
         state="failed",

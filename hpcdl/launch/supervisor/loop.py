@@ -1,10 +1,13 @@
 """Watching one attempt's ranks, and deciding when and why it is over."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError
+from hpcdl.base.secrets import without
 from hpcdl.base.units import counted
 from hpcdl.launch import messages
 from hpcdl.launch.console import Console
@@ -26,6 +29,9 @@ from hpcdl.launch.supervisor.stopping import Stopping
 from hpcdl.runs.attempts import AttemptEnd, Cause
 
 TICK_SECONDS = 0.1
+CATCH_UP_SECONDS = 0.02  # the tick while the ranks wait for their output to be written
+LAST_WRITE_SECONDS = 0.25  # for the last lines, when there is no time left
+READER_SECONDS = 2.0  # for a reader to take the last lines of a job that was told to stop
 SETTLE_SECONDS = 0.4  # for news of the first failure to overtake news of its victims
 
 
@@ -37,6 +43,9 @@ class Supervisor:
         self._start = RankStart(context, self._agents, self._output)
         self._stopping = Stopping(context, self._signal_ranks, self._output.say)
         self._now = 0.0  # seconds that we have been awake: a suspension is no stall
+        self._ask_at = self._look_at = 0.0
+        self._is_holding_back = False
+        self._held_until = 0.0  # a rank that we kept waiting has not stalled
         self._heard: dict[int, float] = {}  # when each running rank last showed life
         self._codes: dict[int, int] = {}
         self._failures: list[RankExit] = []
@@ -60,27 +69,56 @@ class Supervisor:
             f"{counted(len(part.nodes), 'node')}, engine {self._context.job.engine}"
         )
         try:
-            self._agents.start(recovery)
-            ask_at = 0.0
+            self._agents.start(recovery, wake=signals.fileno())
             while self._end is None:
                 before = time.monotonic()
-                for index, event in self._agents.events(TICK_SECONDS, wake=signals.fileno()):
+                wait = CATCH_UP_SECONDS if self._is_holding_back else TICK_SECONDS
+                for index, event in self._agents.events(wait):
                     self._hear(index, event)
-                for number in signals.take():
-                    self._stopping.on_signal(number)
-                if self._now >= ask_at:
-                    ask_at = self._now + 1
-                    if is_called_off():
-                        self._stopping.cancel()
+                self._heed(signals, is_called_off)
+                self._make_room()
                 self._now += min(time.monotonic() - before, 1.0)
                 self._end = self._end or self._verdict()
         except HpcdlError as error:
             self._end = AttemptEnd(state="failed", cause="launch", detail=str(error))
         finally:
             self._agents.close()
-            self._output.close()
+            with closing(self._output):
+                self._finish_output(signals, is_called_off)
         self._end.attempt = self._context.attempt
+        self._end.detail = without(self._context.job.possible_secrets, self._end.detail)
         return self._end
+
+    def _heed(self, signals: SignalInbox, is_called_off: Callable[[], bool]) -> None:
+        for number in signals.take():
+            self._stopping.on_signal(number)
+        if time.monotonic() >= self._ask_at:
+            self._ask_at = time.monotonic() + 1
+            if is_called_off():
+                self._stopping.cancel()
+
+    def _make_room(self) -> None:
+        """While the output is behind, agents get no room for more, and their ranks wait."""
+        self._output.may_skip_screen = self._stopping.is_under_way()
+        if self._is_holding_back:
+            self._held_until = self._now
+        self._is_holding_back = self._output.is_behind
+        if not self._is_holding_back:
+            self._agents.make_room()
+
+    def _finish_output(self, signals: SignalInbox, is_called_off: Callable[[], bool]) -> None:
+        """As any program waits for its reader, but not once it has been told to stop."""
+        self._output.finish_all()
+        # An exception is on its way if there is no end.
+        told_at = time.monotonic() if self._end is None else math.inf
+        for spool in (self._output.logs, self._output.screen):
+            while not spool.wait(LAST_WRITE_SECONDS):
+                if self._end is not None:
+                    self._heed(signals, is_called_off)
+                if self._stopping.cause and spool is self._output.screen:
+                    told_at = min(told_at, time.monotonic())
+                if self._stopping.is_overdue() or time.monotonic() > told_at + READER_SECONDS:
+                    break
 
     def _signal_ranks(self, number: int) -> None:
         self._agents.broadcast(messages.SignalRanks(number))
@@ -109,7 +147,7 @@ class Supervisor:
                 self._on_exit(index, event)
             case LauncherOutput():
                 self._launcher_text = (self._launcher_text + event.text)[: 1 << 16]
-                for line in event.text.splitlines():
+                for line in [] if self._output.is_behind else event.text.splitlines():
                     self._output.say(f"launcher: {line}")
             case Lost():
                 self._lost[index] = event.address
@@ -143,17 +181,22 @@ class Supervisor:
             return self._failure()
         if all_exited or self._stopping.is_overdue():
             return self._stopping.end(list(self._codes.values()))
-        if not self._start.ranks_started:
-            self._watch_for_missing_agents()
-            return self._stopping.end([]) if self._stopping.cause else None
-        self._watch_for_stall()
+        if self._stopping.cause and not self._start.ranks_started:
+            return self._stopping.end([])
+        if self._now >= self._look_at:  # these look at every rank, so not after every message
+            self._look_at = self._now + TICK_SECONDS
+            if self._start.ranks_started:
+                self._watch_for_stall()
+            else:
+                self._watch_for_missing_agents()
         return None
 
     def _watch_for_missing_agents(self) -> None:
         agents = self._agents
-        missing = [index for index in range(agents.count) if index not in agents.hardware]
-        ended = [launcher for launcher in agents.launchers if launcher.poll() is not None]
-        if missing and (ended or self._now > self._context.timers.connect):
+        if len(agents.hardware) == agents.count:
+            return
+        ended = any(launcher.poll() is not None for launcher in agents.launchers)
+        if ended or self._now > self._context.timers.connect:
             self._decide_soon(5 * SETTLE_SECONDS if len(agents.launchers) > 1 else SETTLE_SECONDS)
 
     def _watch_for_stall(self) -> None:
@@ -161,7 +204,10 @@ class Supervisor:
         if not timeout or self._decide_at or self._stopping.cause:
             return
         running = (rank for rank in range(self._slice.size) if rank not in self._codes)
-        silences = {rank: self._now - self._heard.setdefault(rank, self._now) for rank in running}
+        silences = {
+            rank: self._now - max(self._heard.setdefault(rank, self._now), self._held_until)
+            for rank in running
+        }
         if max(silences.values()) > timeout:
             self._output.say(f"a rank has been silent for {timeout:g} s; dumping the stacks")
             self._silences = silences

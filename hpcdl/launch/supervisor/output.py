@@ -1,5 +1,6 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
+import itertools
 import re
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -8,10 +9,12 @@ from typing import BinaryIO
 
 from hpcdl.base.log import note
 from hpcdl.launch.console import Console
+from hpcdl.launch.supervisor.spool import Spool
 from hpcdl.runs.directory import RunDir
 
 TAIL_LINES = 200
 MAX_LINE_BYTES = 1 << 20
+_NOTE = "note"  # in place of a stream
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -24,13 +27,21 @@ class Output:
         self._unfinished: dict[tuple[int, str], bytes] = defaultdict(bytes)
         self._style = console.style if console else "prefixed"
         self.terminal_width = console.terminal_width if console else None
+        self.logs, self.screen = Spool(self._write_logs), Spool(self._write_screen)
+        self.may_skip_screen = False  # ranks that must save and stop cannot wait for a reader
+        self._has_skipped = False
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the ranks must wait."""
+        return self.logs.is_full or (self.screen.is_full and not self.may_skip_screen)
 
     def say(self, message: str, *, quietly: bool = False) -> None:
         """A line of the supervisor's own."""
         line = f"hpcdl: {message}"
-        self._append(self._run.job_log, f"{line}\n".encode(errors="backslashreplace"))
+        self.logs.put(self._run.job_log, f"{line}\n".encode(errors="backslashreplace"))
         if self._console and not quietly:
-            note(line)
+            self.screen.put(_NOTE, line.encode(errors="backslashreplace"))
 
     def add(self, rank: int, stream: str, data: bytes) -> None:
         if self.terminal_width and rank == 0:
@@ -49,11 +60,17 @@ class Output:
             if rest := self._unfinished.pop((rank, stream), b""):
                 self._write(rank, stream, [rest])
 
-    def close(self) -> None:
+    def finish_all(self) -> None:
         for rank in {rank for rank, _ in self._unfinished}:
             self.finish(rank)
-        for file in self._files.values():
-            file.close()
+
+    def close(self) -> None:
+        is_idle = self.logs.wait(0)
+        self.logs.close()
+        self.screen.close()
+        for file in self._files.values() if is_idle else ():
+            with suppress(OSError):  # where NFS reports a full disk
+                file.close()
 
     def _write(self, rank: int, stream: str, lines: list[bytes]) -> None:
         lines = [_ESCAPES.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
@@ -63,19 +80,38 @@ class Output:
         plain = b"".join(line + b"\n" for line in lines)
         prefixed = b"".join(prefix + line + b"\n" for line in lines)
         if rank >= 0:
-            self._append(self._run.rank_log(rank), plain)
-        self._append(self._run.job_log, prefixed)
+            self.logs.put(self._run.rank_log(rank), plain)
+        self.logs.put(self._run.job_log, prefixed)
         if rank != 0 or self._style == "prefixed":
             self._show(stream, prefixed)
         elif not self.terminal_width:
             self._show(stream, plain)
 
-    def _append(self, path: Path, data: bytes) -> None:
-        with suppress(OSError):  # a full disk must not stop us from supervising
-            if path not in self._files:
-                self._files[path] = path.open("ab", buffering=0)
-            self._files[path].write(data)
-
     def _show(self, stream: str, data: bytes) -> None:
-        if self._console:
-            self._console.write(stream, data)
+        if not self._console:
+            return
+        if not (self.may_skip_screen and self.screen.is_full):
+            self.screen.put(stream, data)
+        elif not self._has_skipped:
+            self._has_skipped = True
+            self.say(f"the reader is behind, so some lines are only in {self._run.job_log}")
+
+    def _write_logs(self, pieces: list[tuple[Path, bytes]]) -> None:
+        by_path = defaultdict(list)
+        for path, data in pieces:
+            by_path[path].append(data)
+        for path, parts in by_path.items():
+            with suppress(OSError):  # a full disk must not stop us from supervising
+                if path not in self._files:
+                    self._files[path] = path.open("ab", buffering=0)
+                data = b"".join(parts)
+                while data:
+                    data = data[self._files[path].write(data) :]
+
+    def _write_screen(self, pieces: list[tuple[str, bytes]]) -> None:
+        for stream, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
+            if stream == _NOTE:
+                for _, line in group:
+                    note(line.decode())
+            elif self._console:
+                self._console.write(stream, b"".join(data for _, data in group))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
@@ -38,8 +39,8 @@ class RankStart:
         shared = reach.for_other_nodes(part.environment)
         self._agents.broadcast(SetEnvironment(shared, reach.not_for_ranks(shared)))
         hardware = [self._agents.hardware[lead] for lead in self._leads]
-        for group, (lead, node) in enumerate(zip(self._leads, part.nodes, strict=True)):
-            own = hardware[group]
+        sharers, earlier = Counter(hardware), Counter[str]()
+        for lead, node, own in zip(self._leads, part.nodes, hardware, strict=True):
             gpus = GpuOrder(
                 count=node.gpus,
                 indices=part.gpu_indices,
@@ -52,17 +53,18 @@ class RankStart:
             order = PrepareNode(
                 ranks=len(node.ranks),
                 cores=node.cores,
-                machine_share=(hardware[:group].count(own), hardware.count(own)),
+                machine_share=(earlier[own], sharers[own]),
                 gpus=gpus,
                 interface=site.interface,
                 scratch=site.scratch,
                 archive=self._job.request.archive,
             )
+            earlier[own] += 1
             self._agents.channels[lead].send(order)
 
     def node_is_prepared(self, lead: int, prepared: NodePrepared) -> None:
         self._prepared[lead] = prepared
-        group = self._leads.index(lead)
+        group = self._slice.group_of(self._agents.node_of(lead).ranks[0])
         for warning in prepared.warnings:
             self._output.say(f"warning: {self._slice.nodes[group].host.name}: {warning}")
         if script := self._job.request.before:

@@ -29,14 +29,21 @@ class Stopping:
         self._is_warned = not context.job.request.requeue
 
     def watch_clock(self) -> None:
-        clock = self._context.clock
-        if self._is_warned or (deadline := clock.deadline) is None:
-            return
-        if (grace := self._context.grace_seconds) is None:
-            grace = min(DEFAULT_GRACE_SECONDS, (deadline - RECORD_SECONDS - clock.began_at) / 4)
-        if time.time() >= deadline - RECORD_SECONDS - grace:
+        if not self._is_warned and self._is_nearly_over():
             self._is_warned = True
             self._ask("walltime", signal.SIGUSR1, "the walltime is nearly over")
+
+    def is_under_way(self) -> bool:
+        """The trainer is not asked: it watches the clock itself."""
+        return bool(self.cause or (self._context.job.training and self._is_nearly_over()))
+
+    def _is_nearly_over(self) -> bool:
+        clock = self._context.clock
+        if (deadline := clock.deadline) is None:
+            return False
+        if (grace := self._context.grace_seconds) is None:
+            grace = min(DEFAULT_GRACE_SECONDS, (deadline - RECORD_SECONDS - clock.began_at) / 4)
+        return time.time() >= deadline - RECORD_SECONDS - grace
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
         if number in self._context.slice.scheduler.harmless_signals:
