@@ -110,6 +110,10 @@ class Engine(ABC):
             raise
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
+            if "NCCL" in reason:  # its cause is in the last lines, and need not be another rank
+                raise PeerLostError(
+                    f"NCCL failed on rank {self.rank}; NCCL_DEBUG=INFO makes it say more. {error}"
+                ) from error
             raise PeerLostError(
                 f"rank {self.rank} lost a peer: the log of the rank that failed has the cause. "
                 f"({self.name}: {reason})"

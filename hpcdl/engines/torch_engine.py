@@ -1,4 +1,7 @@
-"""Collectives and messages through torch.distributed: Gloo on the CPU, NCCL on GPUs."""
+"""Collectives and messages through torch.distributed: Gloo on the CPU, NCCL on GPUs.
+
+NCCL refuses two ranks on one GPU, such as a parameter server and a worker. Then all go by Gloo.
+"""
 
 from datetime import timedelta
 
@@ -25,6 +28,7 @@ class TorchEngine(Engine):
 
     def __init__(self, position: Position, device: torch.device) -> None:
         super().__init__(position, device)
+        self._through_host = False
         with self._communicating():
             store = open_store(position)
             store.set(f"size/{position.rank}", str(position.size))
@@ -41,14 +45,37 @@ class TorchEngine(Engine):
                 timeout=COLLECTIVE_TIMEOUT,
             )
 
+    def use_device(self, device: torch.device) -> None:
+        super().use_device(device)
+        if device.type == "cuda":
+            uuid = list(str(torch.cuda.get_device_properties(device).uuid).encode())
+            cards = torch.zeros(self.size, len(uuid), dtype=torch.int64)
+            cards[self.rank] = torch.tensor(uuid)
+            with self._communicating():
+                dist.all_reduce(cards)
+            self._through_host = len(set(map(tuple, cards.tolist()))) < self.size
+
+    def _needs_host_copy(self, tensor: Tensor) -> bool:
+        return self._through_host and not tensor.is_cpu
+
     def _start_sum(self, tensor: Tensor) -> Pending:
+        if self._needs_host_copy(tensor):
+            on_host = tensor.cpu()
+            summing = self._start_sum(on_host)
+            return lambda: (summing(), tensor.copy_(on_host))
         pending: Pending = dist.all_reduce(tensor, async_op=True).wait
         return pending
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        dist.broadcast(tensor.view(-1).view(torch.uint8), root)
+        if self._needs_host_copy(tensor):
+            self._broadcast(on_host := tensor.cpu(), root)
+            tensor.copy_(on_host)
+        else:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), root)
 
     def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        if self._needs_host_copy(tensor):
+            return self._all_to_all(tensor.cpu(), sent, received).to(tensor.device)
         output = tensor.new_empty(sum(received))
         if not tensor.is_cpu:
             dist.all_to_all_single(output, tensor, received, sent)

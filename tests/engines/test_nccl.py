@@ -1,0 +1,46 @@
+"""NCCL as far as one GPU takes it."""
+
+import pytest
+import torch
+
+from hpcdl.engines.base import SoloEngine
+from hpcdl.errors import HpcdlError
+from tests.train.harness import launch, output
+
+COLLECTIVES = """
+import torch
+from hpcdl.engines.torch_engine import TorchEngine
+from hpcdl.runs.rank import launched_position
+engine = TorchEngine(launched_position(), torch.device("cuda", 0))
+"""
+
+
+@pytest.mark.gpu
+def test_the_collectives_on_one_rank():
+    script = """
+engine.use_device(engine.device)
+ramp = torch.arange(3.0, device="cuda")
+engine.broadcast(ramp)
+print(engine.all_to_all(engine.sum(ramp), [3], [3]).tolist(), engine.share("word"))
+engine.close()
+"""
+    launch(["-c", COLLECTIVES + script], 1, env={"NCCL_DEBUG": "VERSION"})
+    assert "[0.0, 1.0, 2.0] word" in output()
+    assert "NCCL version" in output()
+
+
+@pytest.mark.gpu
+def test_nccls_own_reason_is_shown():
+    # Without `use_device`, the engine does not know that the ranks share a GPU.
+    launch(["-c", COLLECTIVES + "engine.barrier()"], 2, status=1)
+    assert "Duplicate GPU detected" in output().partition("NCCL failed on rank 0")[2]
+
+
+def test_a_failure_of_nccl_is_quoted_whole(monkeypatch):
+    def fail(tensor):
+        raise RuntimeError("NCCL error in: NCCLUtils.cpp:94\nLast error:\nNo space in /dev/shm")
+
+    engine = SoloEngine(torch.device("cpu"))
+    monkeypatch.setattr(engine, "_start_sum", fail)
+    with pytest.raises(HpcdlError, match=r"(?s)^NCCL failed on rank 0.*No space in /dev/shm"):
+        engine.barrier()
