@@ -43,7 +43,8 @@ def should_stop() -> bool:
     heartbeat()
     torch, horovod = sys.modules.get("torch"), sys.modules.get("horovod.torch")
     if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
-        device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+        backends = torch.distributed.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
+        device = "cpu" if "cpu:" in backends else backends.partition(":")[0]
         votes = torch.tensor([len(_received)], device=device)
         torch.distributed.all_reduce(votes)
         return bool(votes.item())
