@@ -34,6 +34,12 @@ class Tally(NamedTuple):
     divisor: Tensor
 
 
+def are_indices(blob: Tensor, count: int, ignored: int = 0) -> bool:
+    """Whether a blob on the host runs from 0 to below `count`. NumPy's calls are the cheaper."""
+    values = blob.numpy()
+    return bool((((values > -1) & (values < count)) | (values == ignored)).all())
+
+
 class Layer(nn.Module):
     """One layer. `setup` sees the bottoms' shapes; `forward` maps bottoms to a top, or a tuple."""
 
@@ -86,6 +92,9 @@ class Layer(nn.Module):
     def tally(self, *bottoms: Tensor) -> list[Tally] | None:
         """For a layer whose tops are averages over the batch, each top as a ratio."""
         return None
+
+    def check_indices(self, bottom: int, blob: Tensor) -> None:
+        """Refuse labels or word numbers that are out of range, before they go to a GPU."""
 
     def axis(self, axis: int, shape: Shape) -> int:
         """`axis` counted from the front."""

@@ -14,6 +14,8 @@ from hpcdl.nets.net import Blobs, Net, Param
 from hpcdl.nets.randomness import SampleNoise
 from hpcdl.nets.wiring import Call, Wiring
 
+_REARRANGING = ("Flatten", "Permute", "Reshape", "Split")  # their tops hold their bottom's values
+
 
 class LayeredNet(Net):
     memory_format = torch.channels_last
@@ -47,6 +49,15 @@ class LayeredNet(Net):
             self._weighted |= {s: w for s, w in zip(wire.tops, weights, strict=False) if w}
         self._schedules: dict[object, tuple[list[Call], set[int]]] = {}
 
+        inputs = dict(enumerate(input_shapes))  # by slot, the input whose values it holds
+        self._input_readers: list[tuple[Layer, int, str]] = []
+        for layer, wire in zip(layers, wiring.wires, strict=True):
+            given = {i: inputs[slot] for i, slot in enumerate(wire.bottoms) if slot in inputs}
+            if given and layer.spec.type in _REARRANGING:
+                inputs |= dict.fromkeys(wire.tops, given[0])
+            elif type(layer).check_indices is not Layer.check_indices:
+                self._input_readers += [(layer, bottom, name) for bottom, name in given.items()]
+
     @property
     def layers(self) -> list[Layer]:
         return cast(list[Layer], list(self.chain))
@@ -77,6 +88,11 @@ class LayeredNet(Net):
             for layer in self.layers
             for index, blob in enumerate(layer.blobs())
         }
+
+    def check_indices(self, inputs: Blobs) -> None:
+        for layer, bottom, name in self._input_readers:
+            if name in inputs:
+                layer.check_indices(bottom, inputs[name])
 
     def run(
         self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from hpcdl.config.net import NetSource, Shape
 from hpcdl.errors import InputError, suggest
-from hpcdl.nets.layer import Step, Tally
+from hpcdl.nets.layer import Step, Tally, are_indices
 from hpcdl.nets.layers.accuracy import label_ranks
 from hpcdl.nets.net import Blobs, Net, Param
 from hpcdl.nets.randomness import derive_seed
 
 _TOP_K = {"accuracy": 1, "accuracy_top5": 5}
+_IGNORED_LABEL = -100  # cross_entropy's
 
 
 class ModuleNet(Net):
@@ -38,6 +39,7 @@ class ModuleNet(Net):
         ]
         device = next((param.tensor.device for param in self.params), None)
         self.training = False
+        self._classes = 0  # stays so if the module computes its own loss
         with torch.no_grad():
             zeros = {
                 key: torch.zeros(shape, device=device, dtype=torch.float32)
@@ -60,6 +62,15 @@ class ModuleNet(Net):
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self.module.state_dict())
+
+    def check_indices(self, inputs: Blobs) -> None:
+        if self._classes and not are_indices(
+            labels := inputs["label"], self._classes, _IGNORED_LABEL
+        ):
+            raise InputError(
+                f"the data has labels from {labels.min():.0f} to {labels.max():.0f}, but "
+                f"{self.name} scores classes 0 to {self._classes - 1}. Widen it, or fix the labels."
+            )
 
     def run(
         self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None
@@ -109,6 +120,7 @@ class ModuleNet(Net):
             return {**inputs, **result}
         blobs = {**inputs, "scores": result}
         if "label" in inputs:
+            self._classes = result.shape[1]
             labels = inputs["label"].long().reshape(len(result), *result.shape[2:])
             blobs["loss"] = nn.functional.cross_entropy(result, labels)
             if accuracy:

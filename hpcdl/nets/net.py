@@ -83,6 +83,16 @@ class Net(nn.Module):
         """All that a weights file holds, by its key there; detached, but not copied."""
         raise NotImplementedError
 
+    def moved(self, inputs: Blobs, device: torch.device) -> dict[str, Tensor]:
+        """A batch on the net's device, without waiting for the copy."""
+        # On a GPU a bad label kills the process, and looking for one there means waiting for it.
+        if device.type != "cpu" and all(blob.is_cpu for blob in inputs.values()):
+            self.check_indices(inputs)
+        return {name: blob.to(device, non_blocking=True) for name, blob in inputs.items()}
+
+    def check_indices(self, inputs: Blobs) -> None:
+        """Raise InputError for a label or a word number that is out of range."""
+
     def use_memory_format(self, layout: torch.memory_format) -> None:
         """Lay out images and 4-D weights so. The weights stay the same objects."""
         self.memory_format = layout

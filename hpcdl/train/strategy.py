@@ -72,7 +72,7 @@ class Strategy(ABC):
     def forward(self, batch: Batch, step: Step, report: Sequence[str] = ()) -> tuple[Tensor, Batch]:
         device = self.task.engine.device
         if device.type != "cpu":
-            batch = {name: blob.to(device, non_blocking=True) for name, blob in batch.items()}
+            batch = self.task.net.moved(batch, device)
         return (self.task.objective or self.task.net.loss)(batch, step, report)
 
     def _clip(self, gradients: Gradients) -> None:

@@ -35,7 +35,7 @@ class Tester:
             heartbeat()
             if stopped := wants_stop():
                 break
-            batch = {top: blob.to(engine.device, non_blocking=True) for top, blob in batch.items()}
+            batch = self.net.moved(batch, engine.device)
             for name, tally in self.net.tally(batch, step).items():
                 ratio = torch.stack(torch.broadcast_tensors(*tally))  # type: ignore[no-untyped-call]
                 sums[name] = sums[name] + ratio if name in sums else ratio

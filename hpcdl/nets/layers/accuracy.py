@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hpcdl.config.net import Shape
 from hpcdl.errors import InputError
-from hpcdl.nets.layer import Layer, Tally, register_layer
+from hpcdl.nets.layer import Layer, Tally, are_indices, register_layer
 
 NO_LABEL = -(2**40)  # an ignore_label that no data has
 
@@ -34,6 +34,10 @@ class Classifying(Layer):
         if scores.dim() != 2 or self.class_axis != 1:
             scores = scores.movedim(self.class_axis, -1).reshape(-1, self.classes)
         return scores, labels.reshape(-1).long()
+
+    def check_indices(self, bottom: int, blob: Tensor) -> None:
+        if bottom == 1 and not are_indices(blob, self.classes, self.ignored):
+            raise self.label_error(blob.long())
 
     def label_error(self, labels: Tensor) -> InputError:
         wrong = labels[((labels < 0) | (labels >= self.classes)) & (labels != self.ignored)]

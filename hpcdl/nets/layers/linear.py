@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpcdl.config.net import Shape
-from hpcdl.nets.layer import Layer, register_layer
+from hpcdl.errors import InputError
+from hpcdl.nets.layer import Layer, are_indices, register_layer
 from hpcdl.nets.products import is_eager_cpu_fp32, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut
 
@@ -177,8 +178,15 @@ class Embed(Weighted):
         try:
             rows = functional.embedding(indices.long(), self.weight)
         except IndexError:
-            raise self.spec.error(
-                f"its input runs from {indices.min():.0f} to {indices.max():.0f}, but input_dim "
-                f"allows 0 to {len(self.weight) - 1}. Raise input_dim, or check the data."
-            ) from None
+            raise self._range_error(indices) from None
         return rows if self.bias is None else rows + self.bias
+
+    def check_indices(self, bottom: int, blob: Tensor) -> None:
+        if not are_indices(blob, len(self.weight)):
+            raise self._range_error(blob)
+
+    def _range_error(self, indices: Tensor) -> InputError:
+        return self.spec.error(
+            f"its input runs from {indices.min():.0f} to {indices.max():.0f}, but input_dim "
+            f"allows 0 to {len(self.weight) - 1}. Raise input_dim, or check the data."
+        )
