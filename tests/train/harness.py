@@ -38,10 +38,10 @@ def plan_of(run):
     return msgspec.convert(run.record()["training"], TrainingPlan)
 
 
-def train_here(run):
+def train_here(run, gpus=0):
     from hpcdl.train.main import train_as_rank
 
-    return train_as_rank(lambda: run, gpus=0)
+    return train_as_rank(lambda: run, gpus=gpus)
 
 
 def difference(first, second):

@@ -42,12 +42,14 @@ def test_no_case_is_missing():
     assert len(CASES) == 22
 
 
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_caffe(case, enter):
+def test_matches_caffe(case, gpus, enter, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     enter(case)
     run = new_run("run", solver="solver.prototxt", weights="init.caffemodel")
     preflight.check(plan_of(run), 1)
-    assert train_here(run) == 0
+    assert train_here(run, gpus) == 0
 
     assert_same_weights(run.model, "final.caffemodel")
     assert_same_weights("snap_iter_20.caffemodel", "final.caffemodel")
