@@ -21,7 +21,7 @@ import torch
 
 from hpcdl.bench.requests import plan_timing
 from hpcdl.bench.timing import SameBatch, input_shapes, with_rows
-from hpcdl.config.net import NetState
+from hpcdl.config.caffe.net import NetState
 from hpcdl.engines.base import SoloEngine
 from hpcdl.nets.build import build_net
 from hpcdl.train.assembly import open_strategy

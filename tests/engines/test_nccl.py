@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.engines.base import SoloEngine
-from hpcdl.errors import HpcdlError
 from tests.train.harness import launch, output
 
 COLLECTIVES = """
 import torch
 from hpcdl.engines.torch_engine import TorchEngine
-from hpcdl.runs.rank import launched_position
+from hpcdl.rank.environment import launched_position
 engine = TorchEngine(launched_position(), torch.device("cuda", 0))
 """
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from hpcdl.base.errors import InputError
 from hpcdl.config.training import model_source
-from hpcdl.errors import InputError
 from hpcdl.nets.build import build_net
 
 ELSEWHERE = torch.device("meta")

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpcdl.config.bundled import bundled
+from hpcdl.base.bundled import bundled
 from hpcdl.runs import metrics, snapshots
 from hpcdl.runs.directory import RunDir
 from tests.support import hpcdl, hpcdl_json
