@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,11 +100,10 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
     strategy = assembly.open_strategy(task)
     _run_steps(strategy, 0, WARMUP_STEPS)
     engine.barrier()
-    before = replace(engine.traffic)
-    seconds = _run_steps(strategy, WARMUP_STEPS, request.iterations)
-    after = replace(engine.traffic)
-    sent = engine.gather_numbers((after.bytes_sent - before.bytes_sent) / request.iterations)
-    waited = engine.gather_numbers((after.wait_seconds - before.wait_seconds) / request.iterations)
+    with engine.measuring() as traffic:
+        seconds = _run_steps(strategy, WARMUP_STEPS, request.iterations)
+    sent = engine.gather_numbers(traffic.bytes_sent / request.iterations)
+    waited = engine.gather_numbers(traffic.wait_seconds / request.iterations)
     del strategy  # its history is as large as the weights
     net.is_compiled = False  # compiled or replayed layers cannot be told apart
     objective = in_precision(objective, request.solver, device)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class Engine(ABC):
         self.size = position.size
         self.device = device
         self.traffic = Traffic()
+        self._gpu_marks: list[Any] | None = None  # while measuring: an event each side of a call
 
     @abstractmethod
     def _start_sum(self, tensor: Tensor) -> Pending: ...
@@ -102,10 +103,38 @@ class Engine(ABC):
         return json.loads(bytes(buffer.tolist()))
 
     @contextmanager
+    def measuring(self) -> Iterator[Traffic]:
+        """The block's traffic, once it has ended.
+
+        NCCL's calls return at once and hold up the GPU's stream, so there the wait is the stream's.
+        """
+        before, during = replace(self.traffic), Traffic()
+        marks: list[Any] = []
+        self._gpu_marks = marks if self.device.type == "cuda" else None
+        try:
+            yield during
+        finally:
+            self._gpu_marks = None
+        during.bytes_sent = self.traffic.bytes_sent - before.bytes_sent
+        during.wait_seconds = self.traffic.wait_seconds - before.wait_seconds
+        if marks:
+            torch.cuda.synchronize(self.device)
+            waits_ms = map(torch.cuda.Event.elapsed_time, marks[::2], marks[1::2])
+            during.wait_seconds = sum(waits_ms) / 1e3
+
+    def _mark_gpu(self) -> None:
+        if self._gpu_marks is not None:
+            event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event.record(torch.cuda.current_stream(self.device))
+            self._gpu_marks.append(event)
+
+    @contextmanager
     def _communicating(self) -> Iterator[None]:
         started = time.perf_counter()
+        self._mark_gpu()
         try:
             yield
+            self._mark_gpu()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -3,6 +3,8 @@
 NCCL refuses two ranks on one GPU, such as a parameter server and a worker. Then all go by Gloo.
 """
 
+import hashlib
+import os
 from datetime import timedelta
 
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import note
 from hpcdl.engines.base import Engine, Pending
 from hpcdl.engines.rendezvous import open_store
 from hpcdl.rank.environment import Position
@@ -21,6 +24,12 @@ _SWAP_TAG = 1 << 20  # apart from the tags of `send`
 
 def _has_nccl() -> bool:
     return dist.is_nccl_available() and torch.cuda.is_available()
+
+
+def _card_number(device: torch.device) -> int:
+    """Equal on two ranks if NCCL takes them for one GPU. It lets NCCL_HOSTID set them apart."""
+    name = f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest(), "little")
 
 
 class TorchEngine(Engine):
@@ -47,13 +56,15 @@ class TorchEngine(Engine):
 
     def use_device(self, device: torch.device) -> None:
         super().use_device(device)
-        if device.type == "cuda":
-            uuid = list(str(torch.cuda.get_device_properties(device).uuid).encode())
-            cards = torch.zeros(self.size, len(uuid), dtype=torch.int64)
-            cards[self.rank] = torch.tensor(uuid)
-            with self._communicating():
-                dist.all_reduce(cards)
-            self._through_host = len(set(map(tuple, cards.tolist()))) < self.size
+        if device.type != "cuda":
+            return
+        cards = torch.zeros(self.size, dtype=torch.int64)
+        cards[self.rank] = _card_number(device)
+        with self._communicating():
+            dist.all_reduce(cards)
+        self._through_host = len(cards.unique()) < self.size
+        if self._through_host and self.rank == 0:
+            note("Some ranks share a GPU, so all exchange through host memory, without NCCL.")
 
     def _needs_host_copy(self, tensor: Tensor) -> bool:
         return self._through_host and not tensor.is_cpu

@@ -30,6 +30,25 @@ engine.close()
 
 
 @pytest.mark.gpu
+def test_the_wait_for_a_late_rank_is_measured_though_nccls_call_returns_at_once():
+    script = """
+import time
+engine.use_device(engine.device)
+ones = engine.sum(torch.ones(3, device="cuda"))
+engine.barrier()
+time.sleep(2 * engine.rank)
+with engine.measuring() as traffic:
+    engine.sum(ones)
+print("waited", traffic.wait_seconds, ones.tolist())
+engine.close()
+"""
+    launch(["-c", COLLECTIVES + script], 2, as_nodes=True)
+    early, late = (float(output(rank).partition("waited")[2].split()[0]) for rank in (0, 1))
+    assert early > late + 1
+    assert "[4.0, 4.0, 4.0]" in output()
+
+
+@pytest.mark.gpu
 def test_nccls_own_reason_is_shown():
     # Without `use_device`, the engine does not know that the ranks share a GPU.
     launch(["-c", COLLECTIVES + "engine.barrier()"], 2, status=1)

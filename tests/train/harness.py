@@ -58,8 +58,11 @@ def free_port():
 
 
 @contextmanager
-def started(arguments, ranks, engine="torch", *, run=None, env=None):
-    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt."""
+def started(arguments, ranks, engine="torch", *, run=None, env=None, as_nodes=False):
+    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt.
+
+    `as_nodes` has NCCL take each rank for a node, so that it joins ranks on one GPU by sockets.
+    """
     command = [sys.executable, *map(str, arguments)]
     shared = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "HPCDL_GPUS": "0"}
     shared |= {"HPCDL_ENGINE": engine, **({"HPCDL_RUN_DIR": str(run.path)} if run else {})}
@@ -74,6 +77,9 @@ def started(arguments, ranks, engine="torch", *, run=None, env=None):
     processes = []
     try:
         for rank, environment in enumerate(environments):
+            if as_nodes:
+                environment |= {"NCCL_HOSTID": f"node{rank}", "NCCL_DEBUG": "VERSION"}
+                environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
             with open(f"rank{rank}.txt", "w") as log:
                 processes.append(
                     subprocess.Popen(

@@ -37,8 +37,8 @@ TWENTY = {"max_iter": 20, "test_interval": 0, "test_iter": 2, "snapshot": 10, "d
 MODULE = {"net": "tests.train.modules:small"}
 
 
-def on_gpu(*runs, ranks=1):
-    launch([*MANY_RUNS, *(run.path for run in runs)], ranks, env=EXACT_GPU)
+def on_gpu(*runs, ranks=1, as_nodes=False):
+    launch([*MANY_RUNS, *(run.path for run in runs)], ranks, env=EXACT_GPU, as_nodes=as_nodes)
 
 
 def on_cpu(*arguments, **flags):
@@ -155,16 +155,32 @@ def test_sparse_and_text_nets_learn(model, suffix):
     assert difference(RunDir(Path("run")), RunDir(Path("again"))) == 0
 
 
+@pytest.mark.parametrize("nccl", [False, True], ids=["host", "nccl"])
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_that_share_a_gpu_equal_one(ranks):
+def test_ranks_that_share_a_gpu_equal_one(ranks, nccl):
     settings = SMALL | TWENTY | {"clip_gradients": 0.5}
     flags = {"global_batch": 22, "ranks": ranks}
     runs = [new_run(how, settings, parallel=how, **flags) for how in ("data", "model", "hybrid")]
     halved = new_run("fp16", settings | {"gradient_compression": "fp16"}, **flags)
-    on_gpu(halved, *runs, ranks=ranks)
+    on_gpu(halved, *runs, ranks=ranks, as_nodes=nccl)
+    assert ("NCCL version" in output(), "through host memory" in output()) == (nccl, not nccl)
     alone = on_cpu("alone", settings, global_batch=22)
     assert max(difference(run, alone) for run in runs) < 1e-4
     assert difference(halved, alone) < 5e-3
+
+
+def test_graphs_replay_between_nccls_sums():
+    run = new_run("run", TWENTY | {"cuda_graphs": True}, global_batch=22, ranks=2)
+    on_gpu(run, ranks=2, as_nodes=True)
+    assert difference(run, on_cpu("alone", TWENTY, global_batch=22)) < 1e-4
+
+
+def test_time_sees_the_wait_for_nccl():
+    timing = ["-m", "hpcdl", "time", "--model", "alexnet", "--batch-size", 8, "--iterations", 5]
+    launch([*timing, "--gpu", 0, "--json"], 2, env=EXACT_GPU, as_nodes=True)
+    report = json.loads(next(line for line in output().splitlines() if line.startswith("{")))
+    # 244 MB through sockets, against the passes over 8 images.
+    assert report["communication_ms"] > 0.5 * report["step_ms"]
 
 
 def test_a_parameter_server_shares_its_workers_gpu():
@@ -203,6 +219,12 @@ def test_tuning_tries_every_key():
     report = hpcdl_json("time", "--model", "lenet", "--gpu", 0, "--tune")
     tried = [trial["flags"].split()[-1].partition("=")[0] for trial in report["trials"][1:]]
     assert tried == ["memory_format", "cudnn_autotune", "cuda_graphs", "compile"]
+
+
+def test_a_study_runs_on_the_gpu():
+    hpcdl("scale", "--model", "lenet", "--ranks", "1,2", "--gpu", 0, "--run-dir", "study")
+    table = pd.read_csv("study/scaling.csv")
+    assert list(table["communication_share"] > 0) == [False, True]
 
 
 def test_doctor_and_topo_see_the_gpu():
