@@ -23,7 +23,7 @@ def clock(device: torch.device) -> Callable[[], float]:
     return after_gpu if device.type == "cuda" else time.perf_counter
 
 
-class _Stopwatch:
+class _PassTimer:
     """On a GPU it leaves events in the stream, so that the host never waits inside a pass."""
 
     def __init__(self, device: torch.device) -> None:
@@ -54,8 +54,8 @@ class _LayerTimer:
     """Backward is timed on the graph's nodes: module hooks would forbid in-place layers."""
 
     def __init__(self, device: torch.device, claimed: set[Any]) -> None:
-        self.forward = _Stopwatch(device)
-        self.backward = _Stopwatch(device)
+        self.forward = _PassTimer(device)
+        self.backward = _PassTimer(device)
         self._claimed = claimed
 
     def after_forward(self, layer: nn.Module, bottoms: object, result: Any) -> None:

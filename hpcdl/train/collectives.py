@@ -61,7 +61,9 @@ def gathered_rows(engine: Engine, matrix: Tensor, rows: Sequence[int]) -> Tensor
     return _paired(matrix, partial(gather, engine, sizes=rows, dim=0), sum_at_home)
 
 
-def own_rows(engine: Engine, matrix: Tensor, rows: Sequence[int], columns: Sequence[int]) -> Tensor:
+def columns_to_rows(
+    engine: Engine, matrix: Tensor, rows: Sequence[int], columns: Sequence[int]
+) -> Tensor:
     """From this rank's columns of every sample to every column of this rank's samples."""
 
     def to_rows(block: Tensor) -> Tensor:

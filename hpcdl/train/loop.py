@@ -16,14 +16,14 @@ from hpcdl.rank.environment import attempt, heartbeat
 from hpcdl.runs import metrics, snapshots
 from hpcdl.runs.directory import RunDir
 from hpcdl.train import assembly, restoring
-from hpcdl.train.progress import Reporter, describe
+from hpcdl.train.progress import Reporter, format_scalars
 from hpcdl.train.saving import Saver
-from hpcdl.train.stopping import StopWatch
+from hpcdl.train.stopping import StopTrigger
 from hpcdl.train.strategy import Task
 from hpcdl.train.weights import statistics
 
 
-def train(run: RunDir, plan: TrainingPlan, engine: Engine, watch: StopWatch) -> int:
+def train(run: RunDir, plan: TrainingPlan, engine: Engine, watch: StopTrigger) -> int:
     """The exit code. Rank 0 writes result.json, however the attempt ends."""
     training = None
     try:
@@ -41,8 +41,10 @@ def train(run: RunDir, plan: TrainingPlan, engine: Engine, watch: StopWatch) -> 
 
 
 class _Training:
-    def __init__(self, run: RunDir, plan: TrainingPlan, engine: Engine, watch: StopWatch) -> None:
-        self._run, self._solver, self._engine, self._watch = run, plan.solver, engine, watch
+    def __init__(
+        self, run: RunDir, plan: TrainingPlan, engine: Engine, trigger: StopTrigger
+    ) -> None:
+        self._run, self._solver, self._engine, self._trigger = run, plan.solver, engine, trigger
         self._first = engine.rank == 0
         workers = assembly.workers_of(engine, plan.parallel)
         snapshot = restoring.choose_snapshot(run, plan) if self._first else None
@@ -123,18 +125,18 @@ class _Training:
 
     def _train_until(self, until: int) -> bool:
         """Whether the ranks have agreed to stop."""
-        watch, saver = self._watch, self._saver
+        trigger, saver = self._trigger, self._saver
         before = time.perf_counter()
-        for result in self._strategy.steps(self._done, until, watch.is_due):
+        for result in self._strategy.steps(self._done, until, trigger.is_due):
             heartbeat()
             now = time.perf_counter()
             # An asynchronous worker hears of many updates at once.
-            watch.step_seconds = (now - before) / (result.iteration - self._done)
+            trigger.step_seconds = (now - before) / (result.iteration - self._done)
             before, self._done = now, result.iteration
-            self._report.stepped(result, watch.step_seconds)
+            self._report.stepped(result, trigger.step_seconds)
             if saver:
                 saver.check()
-                watch.snapshot_seconds = saver.seconds
+                trigger.snapshot_seconds = saver.seconds
         if not math.isfinite(result.loss):
             raise self._diverged(f"the loss is {'NaN' if math.isnan(result.loss) else 'infinite'}")
         self._strategy.share_weights()
@@ -173,7 +175,7 @@ class _Training:
         number = max(number - (not self._solver.test_initialization), 0)
         found = []
         for index, tester in enumerate(self._testers):
-            if (outputs := tester.run(self._engine, number, self._watch.is_due)) is None:
+            if (outputs := tester.run(self._engine, number, self._trigger.is_due)) is None:
                 return False
             self._report.tested(self._done, index, outputs)
             found.append(outputs)
@@ -209,7 +211,7 @@ class _Training:
         self._report.close()
         if state == "stopped":
             place = f"iteration {self._done} of {self._max_iter}"
-            self._report.say(f"Stopped with a snapshot at {place} ({self._watch.reason()}).")
+            self._report.say(f"Stopped with a snapshot at {place} ({self._trigger.reason()}).")
         else:
-            summary = f": {describe(self._test[0])}" if self._test else ""
+            summary = f": {format_scalars(self._test[0])}" if self._test else ""
             print(f"Completed {self._done} iterations{summary}", flush=True)

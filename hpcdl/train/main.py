@@ -9,7 +9,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.rank.environment import Position, heartbeat, launched_position
 from hpcdl.runs.directory import RunDir
-from hpcdl.train.stopping import StopWatch
+from hpcdl.train.stopping import StopTrigger
 
 
 def train_as_rank(
@@ -19,7 +19,7 @@ def train_as_rank(
 
     `gpus` is the number on this node; None leaves it to our launcher, else to solver_mode.
     """
-    with StopWatch().hearing_signals() as watch:
+    with StopTrigger().hearing_signals() as trigger:
         heartbeat()
         # Only now, since a signal during torch's long import must not kill the rank.
         import torch
@@ -38,7 +38,7 @@ def train_as_rank(
                 position = launched_position() or Position()
                 count = max(torch.cuda.device_count(), 1)
                 ranks.use_device(select_device(count, position.local_rank))
-            return train(RunDir(Path(path)), plan, ranks, watch)
+            return train(RunDir(Path(path)), plan, ranks, trigger)
 
 
 def _frozen_plan(run: RunDir) -> object:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _BAR_SECONDS = 0.2
 
 
-def describe(values: Mapping[str, Any]) -> str:
+def format_scalars(values: Mapping[str, Any]) -> str:
     scalars = {name: value for name, value in values.items() if not isinstance(value, list)}
     return ", ".join(f"{name} {value:.5g}" for name, value in scalars.items())
 
@@ -89,7 +89,9 @@ class Reporter:
     def tested(self, iteration: int, net: int, outputs: Mapping[str, Any]) -> None:
         if self._active:
             self._record(iteration, "test", {**outputs, **({"net": net} if net else {})})
-            self.say(f"iteration {iteration}: test{f' {net}' if net else ''} {describe(outputs)}")
+            self.say(
+                f"iteration {iteration}: test{f' {net}' if net else ''} {format_scalars(outputs)}"
+            )
 
     def _display(self, result: StepResult) -> None:
         task = self._task
@@ -104,7 +106,7 @@ class Reporter:
         }
         self._record(result.iteration, "train", {**values, "max_iter": self._max_iter})
         if not self._bar:
-            self.say(f"iteration {result.iteration}/{self._max_iter}: {describe(values)}")
+            self.say(f"iteration {result.iteration}/{self._max_iter}: {format_scalars(values)}")
         self._step_seconds, self._steps, self._most_stale = 0.0, 0, 0.0
 
     def _record(self, iteration: int, phase: str, values: Mapping[str, Any]) -> None:

@@ -109,7 +109,7 @@ class _Part:
         if not self._rows or not isinstance(self._layer, InnerProduct):
             self._rows = [int(rows) for rows in self._engine.gather_numbers(len(matrix))]
         part = self._linear(collectives.gathered_rows(self._engine, matrix, self._rows))
-        whole = collectives.own_rows(self._engine, _widened(part), self._rows, self.sizes)
+        whole = collectives.columns_to_rows(self._engine, _widened(part), self._rows, self.sizes)
         return whole if x.dim() == 2 else whole.view(*x.shape[:-1], -1).clone()
 
     def _wants_last(self, top: Tensor) -> bool:

@@ -13,7 +13,7 @@ STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 _MARGIN_SECONDS = (4.0, 60.0)
 
 
-class StopWatch:
+class StopTrigger:
     """One rank's wish to stop. The ranks agree on it in the step's own exchange."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class StopWatch:
         self._margin_seconds = min(max(seconds_left / 20, _MARGIN_SECONDS[0]), _MARGIN_SECONDS[1])
 
     @contextmanager
-    def hearing_signals(self) -> Iterator["StopWatch"]:
+    def hearing_signals(self) -> Iterator["StopTrigger"]:
         before = {}
         with suppress(ValueError):  # not the main thread
             before = {number: signal.signal(number, self._hear) for number in STOP_SIGNALS}

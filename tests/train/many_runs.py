@@ -6,7 +6,7 @@ from pathlib import Path
 from hpcdl.engines.join import granted_gpus, joined
 from hpcdl.runs.directory import RunDir
 from hpcdl.train.loop import train
-from hpcdl.train.stopping import StopWatch
+from hpcdl.train.stopping import StopTrigger
 from hpcdl.train.tuning import tuned_process
 from tests.train.harness import plan_of
 
@@ -14,4 +14,4 @@ if __name__ == "__main__":
     with tuned_process(), joined(gpus=granted_gpus()) as engine:
         for path in sys.argv[1:]:
             run = RunDir(Path(path))
-            assert train(run, plan_of(run), engine, StopWatch()) == 0
+            assert train(run, plan_of(run), engine, StopTrigger()) == 0
