@@ -135,3 +135,6 @@ def _open_bar(done: int, total: int) -> "Progress | None":
     bar.start()
     bar.console.show_cursor()  # a killed rank could not bring it back
     return bar
+
+
+describe = format_scalars  # its released name

@@ -56,3 +56,6 @@ class StopTrigger:
         if self._signal is not None:
             return signal.Signals(self._signal).name
         return "the walltime is nearly over" if self.is_due() else "another rank was told to"
+
+
+StopWatch = StopTrigger  # its released name
