@@ -7,6 +7,7 @@ from pathlib import Path
 from hpcdl.base.errors import InputError, reported_errors
 from hpcdl.rank import environment as rank
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import read_summary
 from hpcdl.train.main import train_as_rank
 
 
@@ -15,7 +16,8 @@ def main() -> int:
         raise InputError(f"{rank.RUN_DIR} is not set. Start a training with `hpcdl train`.")
     run = RunDir(Path(os.environ[rank.RUN_DIR]))
     # Horovod has no messages between two ranks, which a parameter server needs.
-    asynchronous = (run.record().get("training") or {}).get("parallel") == "async"
+    training = read_summary(run).training
+    asynchronous = training is not None and training.parallel == "async"
     return train_as_rank(lambda: run, engine="torch" if asynchronous else "auto")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.topology import Topology, parse_topology
+from hpcdl.schedulers.registry import SCHEDULERS
 
 _IDLE_MIB = 512
 
@@ -48,7 +49,9 @@ def installed_cards() -> list[Card]:
 
 def granted_gpus(find_granted: Sequence[str] = ()) -> list[str] | None:
     """The entries are opaque: indices, UUIDs or MIG ids. None if nobody says."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SGE_HGR_gpu"))  # noqa: SIM112
+    said = [os.environ.get("CUDA_VISIBLE_DEVICES")]
+    said += [scheduler.granted_gpus() for scheduler in SCHEDULERS.values()]
+    listed = next((text for text in said if text is not None), None)
     if find_granted:
         reply = subprocess.run(find_granted, capture_output=True, text=True, timeout=60)
         if reply.returncode:
