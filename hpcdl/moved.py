@@ -90,6 +90,7 @@ HOMES = {
     "train.classifier": "features.classifier",
     "train.feature_files": "features.tables",
     "train.features": "features.extraction",
+    "train.feeds": "train.data_layers",
 }
 RENAMED = {"diagnose": "explain", "Agents": "Connections", "Startup": "RankStart"}
 

@@ -37,7 +37,7 @@ def own_position(request: Request | None = None) -> Position | None:
 
 def claim_gpus(request: Request, position: Position) -> int | None:
     """How many GPUs this rank's node is to use; None leaves that to its launcher or solver."""
-    from hpcdl.launch.node.gpus import granted_gpus
+    from hpcdl.launch.node.gpus import count_gpus, granted_gpus
 
     if (indices := parse_gpu_indices(request.gpu)) is not None:
         granted = granted_gpus()
@@ -46,7 +46,9 @@ def claim_gpus(request: Request, position: Position) -> int | None:
         names = [str(index) if granted is None else granted[index] for index in indices]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
         return len(names)
-    return 0 if request.cpu else position.local_size if request.gpu else None
+    if request.gpu and not request.cpu:  # a parameter server is a rank with no GPU of its own
+        return min(position.local_size, count_gpus() or position.local_size)
+    return 0 if request.cpu else None
 
 
 def result_from_ranks(module: str, task: msgspec.Struct, request: Request) -> dict[str, Any]:

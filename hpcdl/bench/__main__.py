@@ -7,11 +7,11 @@ import msgspec
 
 from hpcdl.base.errors import reported_errors
 from hpcdl.bench.perform import perform
-from hpcdl.bench.requests import Request
+from hpcdl.bench.requests import Measurement
 from hpcdl.runs.files import write_json
 
 if __name__ == "__main__":
     with reported_errors():
         request_file, result_file = map(Path, sys.argv[1:])
-        if result := perform(msgspec.json.decode(request_file.read_bytes(), type=Request)):
+        if result := perform(msgspec.json.decode(request_file.read_bytes(), type=Measurement)):
             write_json(result_file, result)

@@ -3,20 +3,20 @@
 from typing import Any
 
 from hpcdl.base.errors import InputError
-from hpcdl.bench.requests import Request, Scoring
+from hpcdl.bench.requests import Measurement, Scoring
 from hpcdl.bench.timing import time_step
 from hpcdl.engines.base import Engine
-from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.engines.join import granted_gpu_count, joined
 from hpcdl.runs.metrics import finite_or_null
 from hpcdl.train import assembly, restoring
 from hpcdl.train.tuning import tuned_process
 
 
 def perform(
-    request: Request, *, engine: str = "auto", gpus: int | None = None
+    request: Measurement, *, engine: str = "auto", gpus: int | None = None
 ) -> dict[str, Any] | None:
     """The result on rank 0, and None elsewhere. `gpus` defaults to what the launcher granted."""
-    gpus = granted_gpus() if gpus is None else gpus
+    gpus = granted_gpu_count() if gpus is None else gpus
     with tuned_process(), joined(engine, gpus or 0) as ranks:
         result = (
             score(request, ranks) if isinstance(request, Scoring) else time_step(request, ranks)

@@ -38,7 +38,8 @@ class Scoring(msgspec.Struct, kw_only=True, tag=True):
     weights: list[str]
 
 
-Request = Timing | Scoring
+Measurement = Timing | Scoring
+Request = Measurement  # its released name
 
 
 def plan_timing(

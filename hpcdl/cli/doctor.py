@@ -47,9 +47,9 @@ def _examine_allocation(as_json: bool) -> None:
     from dataclasses import asdict
 
     from hpcdl.bench.network import examine_ranks
-    from hpcdl.engines.join import granted_gpus, joined
+    from hpcdl.engines.join import granted_gpu_count, joined
 
-    with joined(gpus=granted_gpus() or 0) as engine:
+    with joined(gpus=granted_gpu_count() or 0) as engine:
         report = examine_ranks(engine)
     if engine.rank != 0:
         return

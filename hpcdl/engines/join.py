@@ -43,7 +43,7 @@ def select_device(gpus: int, local_rank: int) -> torch.device:
     return device
 
 
-def granted_gpus() -> int | None:
+def granted_gpu_count() -> int | None:
     """What hpcdl's launcher granted on this node; None under another launcher."""
     granted = os.environ.get(environment.GPUS)
     return int(granted) if granted else None
@@ -105,3 +105,6 @@ def _end_now(error: Exception) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
+
+
+granted_gpus = granted_gpu_count  # its released name

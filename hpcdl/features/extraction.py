@@ -17,7 +17,7 @@ from hpcdl.data.feed import Feed
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import writing
 from hpcdl.engines.base import Engine
-from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.engines.join import granted_gpu_count, joined
 from hpcdl.features.planning import Extraction
 from hpcdl.features.tables import Block, write_features
 from hpcdl.nets.build import build_net
@@ -147,7 +147,7 @@ def _not_by_sample(name: str, shape: Sequence[int]) -> InputError:
 
 def extract(task: Extraction, *, engine: str = "auto", gpus: int | None = None) -> bool:
     """As one of the ranks; True on the first. `gpus` defaults to what the launcher granted."""
-    gpus = granted_gpus() if gpus is None else gpus
+    gpus = granted_gpu_count() if gpus is None else gpus
     with joined(engine, gpus or 0) as ranks:
         Extractor(task.plan, task.weights, task.blobs, ranks).write(task.output, task.file_format)
     return ranks.rank == 0

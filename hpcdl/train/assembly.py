@@ -13,7 +13,7 @@ from hpcdl.nets.build import build_net
 from hpcdl.nets.net import Net
 from hpcdl.train.acceleration import accelerated
 from hpcdl.train.asynchronous import Asynchronous
-from hpcdl.train.feeds import Feeds
+from hpcdl.train.data_layers import Feeds
 from hpcdl.train.rates import Schedule
 from hpcdl.train.strategy import Strategy, Task
 from hpcdl.train.synchronous import Synchronous

@@ -9,6 +9,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.rank.environment import Position, heartbeat, launched_position
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import read_job
 from hpcdl.train.stopping import StopTrigger
 
 
@@ -24,11 +25,11 @@ def train_as_rank(
         # Only now, since a signal during torch's long import must not kill the rank.
         import torch
 
-        from hpcdl.engines.join import granted_gpus, joined, select_device
+        from hpcdl.engines.join import granted_gpu_count, joined, select_device
         from hpcdl.train.loop import train
         from hpcdl.train.tuning import tuned_process
 
-        gpus = granted_gpus() if gpus is None else gpus
+        gpus = granted_gpu_count() if gpus is None else gpus
         with tuned_process(), joined(engine, gpus or 0) as ranks:
             run = open_run() if ranks.rank == 0 else None
             # The plan travels too: another node's view of the file system may lag behind.
@@ -42,6 +43,6 @@ def train_as_rank(
 
 
 def _frozen_plan(run: RunDir) -> object:
-    if not (plan := run.record().get("training")):
+    if not (plan := read_job(run).training):
         raise InputError(f"{run.path} is not a training run. Start one with `hpcdl train`.")
-    return plan
+    return msgspec.to_builtins(plan)

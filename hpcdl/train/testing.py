@@ -12,7 +12,7 @@ from hpcdl.engines.base import Engine
 from hpcdl.nets.layer import Step
 from hpcdl.nets.net import Net
 from hpcdl.rank.environment import heartbeat
-from hpcdl.train.feeds import Feeds
+from hpcdl.train.data_layers import Feeds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,13 +9,15 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file
 
-from hpcdl.config.plan import TrainingPlan
 from hpcdl.config.training import plan_training
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import Job, Resources, read_job, write_job
+from hpcdl.runs.request import Request
+from hpcdl.sites.profile import Site
 from tests.support import ROOT
 
 ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
@@ -31,12 +33,14 @@ def new_run(path, settings=(), *, solver="lenet_solver.yaml", **flags):
     plan = plan_training(str(solver), overrides=overrides, **flags)
     run = RunDir(Path(path).absolute())
     run.path.mkdir(parents=True, exist_ok=True)
-    run.write_record({"training": msgspec.to_builtins(plan)})
+    asked = {"request": Request(), "site": Site(scheduler="local"), "resources": Resources()}
+    job = Job(name=run.path.name, command=TRAINER, cwd=os.getcwd(), engine="torch", **asked)
+    write_job(run, replace(job, training=plan))
     return run
 
 
 def plan_of(run):
-    return msgspec.convert(run.record()["training"], TrainingPlan)
+    return read_job(run).training
 
 
 def train_here(run, gpus=0):

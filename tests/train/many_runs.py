@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from hpcdl.engines.join import granted_gpus, joined
+from hpcdl.engines.join import granted_gpu_count, joined
 from hpcdl.runs.directory import RunDir
 from hpcdl.train.loop import train
 from hpcdl.train.stopping import StopTrigger
@@ -11,7 +11,7 @@ from hpcdl.train.tuning import tuned_process
 from tests.train.harness import plan_of
 
 if __name__ == "__main__":
-    with tuned_process(), joined(gpus=granted_gpus()) as engine:
+    with tuned_process(), joined(gpus=granted_gpu_count()) as engine:
         for path in sys.argv[1:]:
             run = RunDir(Path(path))
             assert train(run, plan_of(run), engine, StopTrigger()) == 0

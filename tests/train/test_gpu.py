@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.train.harness import (
     TRAINER,
     difference,
     ended,
+    free_port,
     launch,
     new_run,
     output,
@@ -185,6 +187,13 @@ def test_time_sees_the_wait_for_nccl():
 
 def test_a_parameter_server_shares_its_workers_gpu():
     hpcdl("train", *LENET, "--gpu", 0, "--parallel", "async", "--run-dir", "run")
+    assert accuracy("run") > 0.82
+
+
+def test_so_does_one_that_torchrun_started():
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    train = ["-m", "hpcdl", "train", *LENET, "--gpu=all", "--parallel=async", "--run-dir=run"]
+    subprocess.run([sys.executable, *torchrun, f"--master-port={free_port()}", *train], check=True)
     assert accuracy("run") > 0.82
 
 
