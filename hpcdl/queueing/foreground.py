@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpcdl.base.paths import working_folder
 from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
 from hpcdl.launch.console import Console
@@ -38,7 +39,7 @@ def record_for(request: Request, site: Site, part: Slice) -> Job:
     return Job(
         name=request.name or default_name(request),
         command=request.command or [sys.executable, *TRAINER],
-        cwd=str(Path.cwd()),
+        cwd=str(working_folder()),
         engine=engine_for(request, Path.cwd()),
         request=replace(request, **shape),
         site=site,
@@ -80,4 +81,4 @@ def run_and_forget(job: Job, part: Slice, console: Console | None) -> AttemptEnd
 def shared_folder(part: Slice) -> "tempfile.TemporaryDirectory[str]":
     """Other nodes see the working folder, but not this one's /tmp."""
     is_local = all(is_this_host(host.name) for host in part.hosts)
-    return tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=None if is_local else Path.cwd())
+    return tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=None if is_local else working_folder())
