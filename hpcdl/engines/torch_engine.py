@@ -1,5 +1,10 @@
-"""Collectives and messages through torch.distributed: Gloo on the CPU, NCCL on GPUs."""
+"""Collectives and messages through torch.distributed: Gloo on the CPU, NCCL on GPUs.
 
+NCCL refuses two ranks on one GPU, such as a parameter server and a worker. Then all go by Gloo.
+"""
+
+import hashlib
+import os
 from datetime import timedelta
 
 import torch
@@ -7,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.log import note
 from hpcdl.engines.base import Engine, Pending
 from hpcdl.engines.rendezvous import open_store
 from hpcdl.rank.environment import Position
@@ -20,11 +26,18 @@ def _has_nccl() -> bool:
     return dist.is_nccl_available() and torch.cuda.is_available()
 
 
+def _card_number(device: torch.device) -> int:
+    """Equal on two ranks if NCCL takes them for one GPU. It lets NCCL_HOSTID set them apart."""
+    name = f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}"
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest(), "little")
+
+
 class TorchEngine(Engine):
     name = "torch"
 
     def __init__(self, position: Position, device: torch.device) -> None:
         super().__init__(position, device)
+        self._through_host = False
         with self._communicating():
             store = open_store(position)
             store.set(f"size/{position.rank}", str(position.size))
@@ -41,14 +54,39 @@ class TorchEngine(Engine):
                 timeout=COLLECTIVE_TIMEOUT,
             )
 
+    def use_device(self, device: torch.device) -> None:
+        super().use_device(device)
+        if device.type != "cuda":
+            return
+        cards = torch.zeros(self.size, dtype=torch.int64)
+        cards[self.rank] = _card_number(device)
+        with self._communicating():
+            dist.all_reduce(cards)
+        self._through_host = len(cards.unique()) < self.size
+        if self._through_host and self.rank == 0:
+            note("Some ranks share a GPU, so all exchange through host memory, without NCCL.")
+
+    def _needs_host_copy(self, tensor: Tensor) -> bool:
+        return self._through_host and not tensor.is_cpu
+
     def _start_sum(self, tensor: Tensor) -> Pending:
+        if self._needs_host_copy(tensor):
+            on_host = tensor.cpu()
+            summing = self._start_sum(on_host)
+            return lambda: (summing(), tensor.copy_(on_host))
         pending: Pending = dist.all_reduce(tensor, async_op=True).wait
         return pending
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
-        dist.broadcast(tensor.view(-1).view(torch.uint8), root)
+        if self._needs_host_copy(tensor):
+            self._broadcast(on_host := tensor.cpu(), root)
+            tensor.copy_(on_host)
+        else:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), root)
 
     def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        if self._needs_host_copy(tensor):
+            return self._all_to_all(tensor.cpu(), sent, received).to(tensor.device)
         output = tensor.new_empty(sum(received))
         if not tensor.is_cpu:
             dist.all_to_all_single(output, tensor, received, sent)

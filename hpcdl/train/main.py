@@ -9,7 +9,8 @@ from hpcdl.base.errors import InputError
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.rank.environment import Position, heartbeat, launched_position
 from hpcdl.runs.directory import RunDir
-from hpcdl.train.stopping import StopWatch
+from hpcdl.runs.record import read_job
+from hpcdl.train.stopping import StopTrigger
 
 
 def train_as_rank(
@@ -19,16 +20,16 @@ def train_as_rank(
 
     `gpus` is the number on this node; None leaves it to our launcher, else to solver_mode.
     """
-    with StopWatch().hearing_signals() as watch:
+    with StopTrigger().hearing_signals() as trigger:
         heartbeat()
         # Only now, since a signal during torch's long import must not kill the rank.
         import torch
 
-        from hpcdl.engines.join import granted_gpus, joined, select_device
+        from hpcdl.engines.join import granted_gpu_count, joined, select_device
         from hpcdl.train.loop import train
         from hpcdl.train.tuning import tuned_process
 
-        gpus = granted_gpus() if gpus is None else gpus
+        gpus = granted_gpu_count() if gpus is None else gpus
         with tuned_process(), joined(engine, gpus or 0) as ranks:
             run = open_run() if ranks.rank == 0 else None
             # The plan travels too: another node's view of the file system may lag behind.
@@ -38,10 +39,10 @@ def train_as_rank(
                 position = launched_position() or Position()
                 count = max(torch.cuda.device_count(), 1)
                 ranks.use_device(select_device(count, position.local_rank))
-            return train(RunDir(Path(path)), plan, ranks, watch)
+            return train(RunDir(Path(path)), plan, ranks, trigger)
 
 
 def _frozen_plan(run: RunDir) -> object:
-    if not (plan := run.record().get("training")):
+    if not (plan := read_job(run).training):
         raise InputError(f"{run.path} is not a training run. Start one with `hpcdl train`.")
-    return plan
+    return msgspec.to_builtins(plan)

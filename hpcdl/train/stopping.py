@@ -16,7 +16,7 @@ _MARGIN_SECONDS = (4.0, 60.0)
 _PAUSE_SECONDS = 2.0  # a step so much longer than the one before may hide a suspension
 
 
-class StopWatch:
+class StopTrigger:
     """One rank's wish to stop. The ranks agree on it in the step's own exchange."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class StopWatch:
         self._began_at = time.time()
 
     @contextmanager
-    def hearing_signals(self) -> Iterator["StopWatch"]:
+    def hearing_signals(self) -> Iterator["StopTrigger"]:
         before = {}
         with suppress(ValueError):  # not the main thread
             before = {number: signal.signal(number, self._hear) for number in STOP_SIGNALS}
@@ -76,3 +76,6 @@ class StopWatch:
             return signal.Signals(self._signal).name
         is_near = self._is_near(environment.deadline())
         return "the walltime is nearly over" if is_near else "another rank was told to"
+
+
+StopWatch = StopTrigger  # its released name

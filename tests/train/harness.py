@@ -9,13 +9,15 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file
 
-from hpcdl.config.plan import TrainingPlan
 from hpcdl.config.training import plan_training
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.record import Job, Resources, read_job, write_job
+from hpcdl.runs.request import Request
+from hpcdl.sites.profile import Site
 from tests.support import ROOT
 
 ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
@@ -31,18 +33,20 @@ def new_run(path, settings=(), *, solver="lenet_solver.yaml", **flags):
     plan = plan_training(str(solver), overrides=overrides, **flags)
     run = RunDir(Path(path).absolute())
     run.path.mkdir(parents=True, exist_ok=True)
-    run.write_record({"training": msgspec.to_builtins(plan)})
+    asked = {"request": Request(), "site": Site(scheduler="local"), "resources": Resources()}
+    job = Job(name=run.path.name, command=TRAINER, cwd=os.getcwd(), engine="torch", **asked)
+    write_job(run, replace(job, training=plan))
     return run
 
 
 def plan_of(run):
-    return msgspec.convert(run.record()["training"], TrainingPlan)
+    return read_job(run).training
 
 
-def train_here(run):
+def train_here(run, gpus=0):
     from hpcdl.train.main import train_as_rank
 
-    return train_as_rank(lambda: run, gpus=0)
+    return train_as_rank(lambda: run, gpus=gpus)
 
 
 def difference(first, second):
@@ -58,8 +62,11 @@ def free_port():
 
 
 @contextmanager
-def started(arguments, ranks, engine="torch", *, run=None, env=None):
-    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt."""
+def started(arguments, ranks, engine="torch", *, run=None, env=None, as_nodes=False):
+    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt.
+
+    `as_nodes` has NCCL take each rank for a node, so that it joins ranks on one GPU by sockets.
+    """
     command = [sys.executable, *map(str, arguments)]
     shared = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "HPCDL_GPUS": "0"}
     shared |= {"HPCDL_ENGINE": engine, **({"HPCDL_RUN_DIR": str(run.path)} if run else {})}
@@ -74,6 +81,9 @@ def started(arguments, ranks, engine="torch", *, run=None, env=None):
     processes = []
     try:
         for rank, environment in enumerate(environments):
+            if as_nodes:
+                environment |= {"NCCL_HOSTID": f"node{rank}", "NCCL_DEBUG": "VERSION"}
+                environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
             with open(f"rank{rank}.txt", "w") as log:
                 processes.append(
                     subprocess.Popen(

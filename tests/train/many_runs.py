@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
-from hpcdl.engines.join import joined
+from hpcdl.engines.join import granted_gpu_count, joined
 from hpcdl.runs.directory import RunDir
 from hpcdl.train.loop import train
-from hpcdl.train.stopping import StopWatch
+from hpcdl.train.stopping import StopTrigger
 from hpcdl.train.tuning import tuned_process
 from tests.train.harness import plan_of
 
 if __name__ == "__main__":
-    with tuned_process(), joined() as engine:
+    with tuned_process(), joined(gpus=granted_gpu_count()) as engine:
         for path in sys.argv[1:]:
             run = RunDir(Path(path))
-            assert train(run, plan_of(run), engine, StopWatch()) == 0
+            assert train(run, plan_of(run), engine, StopTrigger()) == 0
