@@ -1,5 +1,7 @@
 """The `hpcdl` command's first lines, before any other package is imported."""
 
+import atexit
+import gc
 import sys
 
 from hpcdl.base.own_python import prefer_own_packages
@@ -9,6 +11,7 @@ _COMPUTING = {"train", "test", "time", "features", "classify", "inspect", "conve
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # a last search for garbage takes half a second after torch
     if _COMPUTING.isdisjoint(sys.argv[1:2]):
         prefer_own_packages()
     from hpcdl.cli import app

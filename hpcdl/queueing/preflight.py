@@ -18,8 +18,9 @@ _CHECKS = "the net's shapes, its data, and its weights or snapshot"
 _COMPUTING = ("train", "test", "time", "features", "classify")
 _NO_ENVIRONMENT, _NO_TRAINER = 97, 98
 _PROGRAM = f"""
-import json, sys
+import gc, json, sys
 del sys.path[0]
+gc.disable()  # as in hpcdl.base.collector, which the job's hpcdl may be too old to have
 try:
     import msgspec
     from hpcdl.config.training import TrainingPlan
@@ -28,6 +29,8 @@ try:
 except ImportError as error:
     print(error, file=sys.stderr)
     sys.exit({_NO_TRAINER})
+gc.freeze()
+gc.enable()
 with reported_errors():
     for plan, ranks in json.load(sys.stdin):
         check(msgspec.convert(plan, TrainingPlan), ranks)

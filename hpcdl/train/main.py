@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from hpcdl.base.collector import importing_torch
 from hpcdl.base.errors import InputError
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.rank.environment import Position, heartbeat, launched_position
@@ -22,11 +23,12 @@ def train_as_rank(
     with StopWatch().hearing_signals() as watch:
         heartbeat()
         # Only now, since a signal during torch's long import must not kill the rank.
-        import torch
+        with importing_torch():
+            import torch
 
-        from hpcdl.engines.join import granted_gpus, joined, select_device
-        from hpcdl.train.loop import train
-        from hpcdl.train.tuning import tuned_process
+            from hpcdl.engines.join import granted_gpus, joined, select_device
+            from hpcdl.train.loop import train
+            from hpcdl.train.tuning import tuned_process
 
         gpus = granted_gpus() if gpus is None else gpus
         with tuned_process(), joined(engine, gpus or 0) as ranks:
