@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install install-dev demo test lint
+.PHONY: install install-dev demo test test-fast lint
 
 install: .venv/.installed
 
@@ -21,14 +21,16 @@ install-dev: .venv/.installed-dev
 demo: install
 	$(BIN)/hpcdl train --solver lenet_solver.yaml --ranks 2
 
-# The tests that run against a clock mostly wait, so they go together, and apart from the rest.
+# More workers than cores, because the cluster tests mostly wait. tests/tiers.py sets the order.
 test: .venv/.installed-dev
 ifdef TESTS
 	$(BIN)/pytest $(TESTS)
 else
-	$(BIN)/pytest -m clocked --numprocesses 5 --dist load --maxschedchunk 1
-	$(BIN)/pytest -m 'not clocked' --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 5 --dist loadgroup --no-loadscope-reorder --durations 20
 endif
+
+test-fast: .venv/.installed-dev
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal --durations 5
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import compileall
 import importlib.util
 import os
 import shutil
@@ -5,7 +6,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import SHARED, require
+from tests.support import ROOT, SHARED, require
 
 settings.register_profile(
     "seeded",
@@ -21,9 +22,15 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
-pytest_plugins = ["tests.clusters.fixtures"]
+pytest_plugins = ["tests.clusters.fixtures", "tests.tiers"]
 
 SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_HOSTFILE")
+
+
+def pytest_sessionstart(session):
+    # Else, under PYTHONDONTWRITEBYTECODE, every command that a test runs would compile hpcdl anew.
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(ROOT / "hpcdl", quiet=1)
 
 
 def pytest_runtest_setup(item):

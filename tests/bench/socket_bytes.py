@@ -34,14 +34,15 @@ class Zeros:
 
 if __name__ == "__main__":
     with joined() as engine:
-        shapes = {"data": (32, 3, 227, 227), "label": (32,)}
+        batch = int(sys.argv[2])
+        shapes = {"data": (batch, 3, 227, 227), "label": (batch,)}
         net = build_net(model_source("alexnet", "TRAIN"), shapes)
         task = Task(
             net=net,
             solver=Solver(),
             engine=engine,
             parallel=sys.argv[1],
-            batch_size=32 * engine.size,
+            batch_size=batch * engine.size,
             batches=Zeros(),
             rate=lambda iteration: 0.0,
         )

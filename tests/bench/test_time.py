@@ -67,8 +67,9 @@ def test_time_with_a_parameter_server():
 
 def test_hybrid_alexnet_sends_a_fifth_of_the_bytes_by_the_kernels_count():
     counted = {}
-    for parallel in ("data", "hybrid"):
-        launch(["-m", "tests.bench.socket_bytes", parallel], 4)
+    # Data parallelism sends only gradients, whatever the batch. Hybrid sends more as it grows.
+    for parallel, batch in (("data", 1), ("hybrid", 32)):
+        launch(["-m", "tests.bench.socket_bytes", parallel, batch], 4, fork=True)
         ours, kernels = map(int, output().split()[-2:])
         assert ours == pytest.approx(kernels, rel=0.02)
         counted[parallel] = kernels

@@ -41,8 +41,8 @@ def test_under_mpirun_which_names_no_meeting_point(asked, used):
 
 @pytest.mark.horovod
 def test_horovod_under_another_launcher_does_not_train_alone():
-    launch(["-c", RANKS], 1, env={"HPCDL_ENGINE": "horovod"})  # one rank needs no library
-    launch(["-c", RANKS], 2, env={"HPCDL_ENGINE": "horovod"}, status=1)
+    launch(["-c", RANKS], 1, env={"HPCDL_ENGINE": "horovod"}, fork=True)  # it needs no library
+    launch(["-c", RANKS], 2, env={"HPCDL_ENGINE": "horovod"}, status=1, fork=True)
     assert "2 ranks were started, but Horovod sees 1" in output()
 
 

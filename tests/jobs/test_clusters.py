@@ -12,21 +12,36 @@ import pytest
 from tests.clusters.fixtures import started
 from tests.jobs.helpers import AWKWARD, ECHO, echoed, ends, log, tiny_solver, wait_for_log
 from tests.support import ROOT, SCRIPTS, eventually, hpcdl, hpcdl_json
+from tests.train.harness import TRAINER, launch, new_run
 
 ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
 SUBMIT = ["submit", "--run-dir", "run"]
 
 
+@pytest.mark.slurm
+def test_lenet_reaches_its_accuracy_on_two_nodes(slurm):
+    flags = ["--nodes", 2, "--cpu", "--solver", "lenet_solver.yaml", "--engine", "torch"]
+    hpcdl(*SUBMIT, *flags, "--wait")
+    assert json.loads(Path("run/result.json").read_text())["test"]["accuracy"] >= 0.83
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_lenet_trains_on_two_nodes(cluster, engine):
+    """Every scheduler and engine gives the same weights, so one full run speaks for them all."""
+    short = {"max_iter": 10, "test_iter": 1, "test_interval": 5, "snapshot": 5}
     flags = ["--nodes", 2, "--cpu", "--solver", "lenet_solver.yaml", "--engine", engine]
+    flags += ["--env", "OMP_NUM_THREADS=1", *(f"--set={key}={n}" for key, n in short.items())]
     reply = hpcdl_json(*SUBMIT, *flags, "--wait")
     result = json.loads(Path("run/result.json").read_text())
     assert reply["state"] == result["state"] == "completed"
-    assert result["test"]["accuracy"] >= 0.83
     assert sorted(Path("run/x2.hosts").read_text().split()) == ["node01", "node02"]
     assert f"2 ranks on 2 nodes, engine {engine}" in log()
     assert hpcdl_json("status", reply["job_id"])["attempts"] == 1
+
+    here = new_run("here", short, ranks=2)
+    launch(TRAINER, 2, run=here, fork=True)
+    assert Path("run/model.safetensors").read_bytes() == here.model.read_bytes()
+    assert result["test"] == pytest.approx(here.result()["test"])
 
 
 def test_the_four_gpu_job_starts_and_never_falls_back_to_the_cpu(cluster):
@@ -172,8 +187,9 @@ def test_each_node_trains_from_its_own_part_of_a_split_database(slurm):
     solver = ["--solver", tiny_solver(20), "--set", "data={train: parts}", "--stage-data"]
     hpcdl(*SUBMIT, "--site", "site.yaml", "--nodes", 2, "--engine", "torch", *solver, "--wait")
     assert json.loads(Path("run/result.json").read_text())["iterations"] == 20
-    started_at = Path("run/run.json").stat().st_mtime
-    assert all(Path(node).stat().st_mtime > started_at for node in ("node01", "node02"))
+    parts = sorted(path.name for path in Path("parts").iterdir() if path.is_dir())
+    copied = re.findall(r"staging \S*/parts/([^/\s]+)\S* in \S*/(node\d+)", log())
+    assert sorted(copied) == list(zip(parts, ["node01", "node02"], strict=True))
 
 
 @pytest.mark.slurm

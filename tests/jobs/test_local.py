@@ -171,9 +171,9 @@ def test_max_attempts_and_a_walltime_without_requeue():
 def test_an_attempt_without_progress_ends_it_and_resume_keeps_the_global_batch():
     flags = ["--solver", tiny_solver(30), "--ranks-per-node", 2, "--engine", "torch"]
     hpcdl(*SUBMIT, *flags, "--time", "2s", "--wait", status=1)
-    assert hpcdl_json("status", "run") | {"state": "timeout", "attempts": 1} == hpcdl_json(
-        "status", "run"
-    )
+    status = hpcdl_json("status", "run")
+    assert (status["state"], status["attempts"]) == ("timeout", 1)
+    assert [(end["cause"], end["continued"]) for end in ends()] == [("walltime", False)]
     Path("tiny.yaml").write_text("edited since")
     hpcdl("resume", "run", "--ranks-per-node", 1, "--time", "5m", "--wait")
     assert json.loads(Path("run/run.json").read_text())["training"]["global_batch"] == 32

@@ -8,6 +8,7 @@ import pytest
 from tests.clusters.fixtures import DAEMONS, started
 from tests.jobs.helpers import COUNTER, ends, log, tiny_solver, wait_for_log
 from tests.support import eventually, hpcdl, hpcdl_json
+from tests.train.harness import TRAINER, launch, new_run
 
 pytestmark = pytest.mark.clocked
 
@@ -15,22 +16,29 @@ SUBMIT = ["submit", "--run-dir", "run"]
 SCHEDULERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in DAEMONS]
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("HPCDL_TIMERS", "dead_node=8,lease=4")
+
+
 def test_a_training_of_three_walltimes_equals_an_unbroken_one(cluster):
-    # 400 steps of 51 kB cannot cross this link in two walltimes. Whole nodes, or Grid Engine
-    # may put both slots on one.
-    solver, link = tiny_solver(400), "dev eth0 root tbf rate 2700kbit burst 16kb latency 2s"
-    cluster.on("node02", "tc", "qdisc", "add", *link.split())
-    try:
-        flags = ["--nodes", 2, "--cpu", "--engine", "torch", "--solver", solver, "--time", "35s"]
-        hpcdl(*SUBMIT, *flags, "--grace", 8, "--wait")
-    finally:
-        cluster.on("node02", "tc", "qdisc", "del", "dev", "eth0", "root")
-    assert len(ends()) >= 3
+    # The grace is the whole walltime, so each attempt has time for one step on any machine.
+    solver = tiny_solver(3)
+    flags = ["--nodes", 2, "--cpu", "--engine", "torch", "--solver", solver, "--time", "10m"]
+    hpcdl(*SUBMIT, *flags, "--grace", 600, "--env", "OMP_NUM_THREADS=1", "--wait")
+    assert [end["iterations"] for end in ends()[:3]] == [1, 2, 3]
     assert {end["cause"] for end in ends()[:-1]} == {"walltime"}
-    hpcdl("train", "--solver", solver, "--ranks", 2, "--engine", "torch", "--run-dir", "whole")
+    launch(TRAINER, 2, run=new_run("whole", solver=solver, ranks=2), fork=True)
     assert (
         Path("run/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
     )
+
+
+def test_a_script_stops_before_the_scheduler_s_real_limit_and_goes_on(cluster):
+    flags = ["--nodes", 2, "--engine", "torch", "--requeue", "--time", "20s", "--grace", 7]
+    hpcdl(*SUBMIT, *flags, "--wait", "--", *COUNTER, 130)
+    assert {(end["cause"], end["continued"]) for end in ends()[:-1]} == {("walltime", True)}
+    assert log().count("counting from 0") == log().count("counted") == 2
 
 
 def test_preemption_takes_the_same_path_and_a_follower_goes_on_waiting(cluster):
@@ -71,6 +79,7 @@ def test_a_suspension_does_not_end_the_job(sge):
     assert len(ends()) == 1
 
 
+@pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_crashed_nodes_lead_to_a_finished_run(scheduler, monkeypatch):
     """First the second node goes, then in the retry the first, where the supervisor is."""
@@ -92,6 +101,7 @@ def test_crashed_nodes_lead_to_a_finished_run(scheduler, monkeypatch):
 
 
 @pytest.mark.sge
+@pytest.mark.usefixtures("impatient")
 def test_waiting_rescues_a_job_whose_only_node_crashed(monkeypatch):
     with started("sge") as cluster:
         cluster.use(monkeypatch)

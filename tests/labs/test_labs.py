@@ -48,11 +48,10 @@ def accuracy(run):
     return json.loads(Path("runs", run, "result.json").read_text())["test"]["accuracy"]
 
 
-def test_there_are_nine_labs_each_with_an_aim_expectations_and_an_exercise():
+def test_each_lab_is_listed_is_followed_by_a_test_and_says_what_each_step_prints():
     assert [path.name[:6] for path in LABS] == [f"lab{number:02}_" for number in range(1, 10)]
     for path in LABS:
-        assert "**Aim:**" in path.read_text()
-        assert "## Exercise" in path.read_text()
+        assert any(name.startswith(f"test_{path.name[3:6]}") for name in globals())
         assert path.name in (ROOT / "labs" / "README.md").read_text()
         assert steps_of(path) and all(step.expected for step in steps_of(path))
 

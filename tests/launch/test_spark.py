@@ -13,7 +13,9 @@ import pytest
 
 from hpcdl.base.errors import InputError
 from hpcdl.launch.starters.spark_application import Application
+from tests.data.samples import invoke
 from tests.support import HPCDL, hpcdl, require
+from tests.train.harness import new_run, train_here
 
 TRAIN = ["train", "--solver", "lenet_solver.yaml", "--global-batch", "32"]
 TRAIN += ["--set", "max_iter=20", "--set", "test_interval=0"]
@@ -64,14 +66,14 @@ def test_two_executors_train_like_one_rank_and_mllib_fits_on_the_features(spark)
         assert line in Path(f"two/logs/rank{rank}.log").read_text()
     assert json.loads(hpcdl("status", "two", "--json").stdout)["state"] == "completed"
 
-    hpcdl(*TRAIN, "--run-dir", "one", "--engine", "torch")
+    assert train_here(new_run("one", {"max_iter": 20, "test_interval": 0}, global_batch=32)) == 0
     one, two = load_file("one/model.safetensors"), load_file("two/model.safetensors")
     assert one.keys() == two.keys()
     difference = max(abs(one[name] - two[name]).max() for name in one)
     print("largest difference:", difference)
     assert difference < 1e-4
 
-    hpcdl(
+    invoke(
         *("features", "--solver", "lenet_solver.yaml", "--weights", "two/model.safetensors"),
         *("--blobs", "ip2", "--output", "features.parquet"),
     )

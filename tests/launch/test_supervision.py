@@ -35,6 +35,18 @@ def start():
         process.wait()
 
 
+@pytest.fixture
+def watched_from(monkeypatch):
+    """Ranks print until this file exists, so a short stall timeout need not cover their start."""
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(
+        "import os\nif 'RANK' in os.environ:\n"
+        "    os.system('until [ -e watched ]; do echo starting; sleep 0.5; done &')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("hook").absolute()))
+    return Path("watched")
+
+
 def rank_process(supervisor, rank):
     children = psutil.Process(supervisor.pid).children(recursive=True)
     return next(child for child in children if child.environ().get("RANK") == str(rank))
@@ -157,10 +169,11 @@ def test_a_hostfile_s_hosts_are_reached_by_real_ssh(slurm, tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("fault", ["killed", "stopped"])
 @pytest.mark.clocked
-def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, fault):
-    flags = ["--ranks", 2, "--engine", engine, "--stall-timeout", 25 if fault == "stopped" else 0]
+def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, watched_from, engine, fault):
+    flags = ["--ranks", 2, "--engine", engine, "--stall-timeout", 5 if fault == "stopped" else 0]
     supervisor = start("train", "--run-dir", "run", "--solver", tiny_solver(10**7), *flags)
     wait_for_log("iteration 20/")
+    watched_from.touch()
     ranks = [rank_process(supervisor, rank) for rank in (0, 1)]
     for process in psutil.Process(supervisor.pid).children(recursive=True):
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -172,7 +185,7 @@ def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, f
         assert all("%lo:" in row for row in own)
 
     ranks[1].send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
-    assert supervisor.wait(timeout=5 if fault == "killed" else 25 + 10) == 1
+    assert supervisor.wait(timeout=5 if fault == "killed" else 5 + 10) == 1
     assert all(map(is_gone, ranks))
     why = hpcdl_json("why", "run")
     assert (why["cause"], why["rank"]) == ("rank_failed" if fault == "killed" else "stall", 1)
@@ -180,14 +193,14 @@ def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, engine, f
 
 
 @pytest.mark.clocked
-def test_the_rank_that_hangs_is_told_from_those_that_wait_for_it():
+def test_the_rank_that_hangs_is_told_from_those_that_wait_for_it(watched_from):
     Path("hang.py").write_text(
         "import time, torch.distributed as dist\ndist.init_process_group('gloo')\n"
         "def stuck_here():\n    time.sleep(600)\n"
-        "dist.barrier()\nprint('working')\nif dist.get_rank() == 1:\n    stuck_here()\n"
-        "dist.barrier()\n"
+        f"dist.barrier()\nprint('working')\nopen('{watched_from}', 'w')\n"
+        "if dist.get_rank() == 1:\n    stuck_here()\ndist.barrier()\n"
     )
-    hpcdl(*TWO, "--stall-timeout", 25, "--", sys.executable, "hang.py", status=1)
+    hpcdl(*TWO, "--stall-timeout", 5, "--", sys.executable, "hang.py", status=1)
     why = hpcdl_json("why", "run")
     assert (why["cause"], why["rank"]) == ("stall", 1)
     assert "stuck_here" in why["summary"]
@@ -265,6 +278,14 @@ def test_a_failing_before_script_starts_no_rank():
 
 @pytest.mark.horovod
 def test_doctor_checks_this_machine():
-    levels = {item["check"]: item["level"] for item in hpcdl_json("doctor")["checks"]}
-    assert [levels[check] for check in ("torch", "pinning", "Horovod")] == ["ok"] * 3
-    assert {"scheduler", "GPUs", "IPEX"} < levels.keys()
+    import torch
+
+    checks = {item["check"]: item for item in hpcdl_json("doctor")["checks"]}
+    assert [checks[check]["level"] for check in ("torch", "pinning", "Horovod")] == ["ok"] * 3
+    assert checks["torch"]["detail"] == torch.__version__
+    assert checks["scheduler"]["level"] == "note"
+    assert "jobs run on this machine" in checks["scheduler"]["detail"]
+    gpus = torch.cuda.device_count()
+    assert checks["GPUs"]["level"] == ("ok" if gpus else "note")
+    assert checks["GPUs"]["detail"] == f"{gpus} that CUDA can use"
+    assert "IPEX" in checks

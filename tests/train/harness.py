@@ -1,7 +1,9 @@
 """Make runs and start their ranks directly, without hpcdl's launcher."""
 
+import gc
 import multiprocessing
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -57,9 +59,53 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hpcdl.train.loop", "hpcdl.engines.join", "pytest"])
+    return context
+
+
+def _run_as_python(arguments, environment, log):
+    import torch
+
+    gc.freeze()
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    flag, *sys.argv = arguments
+    if flag == "-c":
+        exec(sys.argv[0], {"__name__": "__main__"})
+    else:
+        runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+class ForkedRank:
+    """Like the Popen of `python -m MODULE` or `python -c CODE`, but torch is already imported."""
+
+    def __init__(self, arguments, environment, log):
+        self._process = _fork_server().Process(
+            target=_run_as_python, args=(arguments, environment, log)
+        )
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+
 @contextmanager
-def started(arguments, ranks, engine="torch", *, run=None, env=None):
-    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt."""
+def started(arguments, ranks, engine="torch", *, run=None, env=None, fork=False):
+    """The ranks' processes (under Horovod, mpirun's), whose output goes to rank<N>.txt.
+
+    `fork` saves each rank the import of torch, unless mpirun must start it.
+    """
     command = [sys.executable, *map(str, arguments)]
     shared = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "HPCDL_GPUS": "0"}
     shared |= {"HPCDL_ENGINE": engine, **({"HPCDL_RUN_DIR": str(run.path)} if run else {})}
@@ -75,6 +121,9 @@ def started(arguments, ranks, engine="torch", *, run=None, env=None):
     try:
         for rank, environment in enumerate(environments):
             with open(f"rank{rank}.txt", "w") as log:
+                if fork and engine != "horovod":
+                    processes.append(ForkedRank(command[1:], environment, log.name))
+                    continue
                 processes.append(
                     subprocess.Popen(
                         command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -100,8 +149,7 @@ def _forked_rank(run, folder, environment):
 @contextmanager
 def forked(run, ranks):
     """Ranks from a server that has imported torch: for tests that start them many times."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hpcdl.train.loop", "hpcdl.engines.join", "pytest"])
+    context = _fork_server()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     processes = [
         context.Process(target=_forked_rank, args=(run, os.getcwd(), shared | {"RANK": str(rank)}))

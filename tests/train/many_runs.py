@@ -3,14 +3,17 @@
 import sys
 from pathlib import Path
 
-from hpcdl.engines.join import joined
+from hpcdl.base.collector import importing_torch
 from hpcdl.runs.directory import RunDir
-from hpcdl.train.loop import train
 from hpcdl.train.stopping import StopWatch
-from hpcdl.train.tuning import tuned_process
-from tests.train.harness import plan_of
 
 if __name__ == "__main__":
+    with importing_torch():
+        from hpcdl.engines.join import joined
+        from hpcdl.train.loop import train
+        from hpcdl.train.tuning import tuned_process
+        from tests.train.harness import plan_of
+
     with tuned_process(), joined() as engine:
         for path in sys.argv[1:]:
             run = RunDir(Path(path))

@@ -15,6 +15,7 @@ from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import metrics, snapshots
 from tests.train.harness import (
     ENGINES,
+    MANY_RUNS,
     SMALL,
     TRAINER,
     difference,
@@ -61,21 +62,20 @@ def test_killed_at_random_moments_it_ends_bit_identical():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_signal_to_one_rank_stops_all_at_one_step(engine):
     unbroken, run = (new_run(name, FAULTY | {"snapshot": 0}, ranks=3) for name in ("whole", "run"))
-    launch(TRAINER, 3, engine, run=unbroken)
     fault = {"FAULT": str(int(signal.SIGUSR2)), "FAULT_RANK": "2"}
-    launch(TRAINER, 3, engine, run=run, env=fault, status=75)
+    launch(TRAINER, 3, engine, run=run, env=fault, status=75, fork=True)
     assert (run.result()["state"], run.result()["iterations"]) == ("stopped", 9)
     assert list(snapshots.listing(run)) == [9]
-    launch(TRAINER, 3, engine, run=run)
+    launch([*MANY_RUNS, run.path, unbroken.path], 3, engine, fork=True)
     assert difference(run, unbroken) == 0
 
 
 def test_asynchronous_training_stops_and_resumes():
     run = new_run("run", FAULTY | {"max_iter": 500, "snapshot": 0}, parallel="async", ranks=2)
     fault = {"FAULT": str(int(signal.SIGTERM)), "FAULT_RANK": "2"}
-    launch(TRAINER, 3, run=run, env=fault, status=75)
+    launch(TRAINER, 3, run=run, env=fault, status=75, fork=True)
     assert 0 < snapshots.newest_iteration(run) == run.result()["iterations"] < 500
-    launch(TRAINER, 3, run=run)
+    launch(TRAINER, 3, run=run, fork=True)
     assert "Resuming" in output()
     assert run.result()["test"]["accuracy"] > 0.6
 
@@ -142,7 +142,7 @@ def test_divergence_keeps_the_last_good_snapshot(fault, interval, good, monkeypa
 
 def test_nan_on_one_rank_ends_all():
     run = new_run("run", FAULTY, ranks=2)
-    launch(TRAINER, 2, run=run, env={"FAULT": "nan", "FAULT_RANK": "1"}, status=1)
+    launch(TRAINER, 2, run=run, env={"FAULT": "nan", "FAULT_RANK": "1"}, status=1, fork=True)
     assert "the loss is NaN at iteration 8" in output(0)
 
 
@@ -163,7 +163,8 @@ def test_no_room_for_a_snapshot_keeps_the_last_one():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_failing_rank_ends_at_once_and_nobody_hangs(engine):
     run = new_run("run", FAULTY, ranks=2)
-    with started(TRAINER, 2, engine, run=run, env={"FAULT": "crash", "FAULT_RANK": "1"}) as ranks:
+    fault = {"FAULT": "crash", "FAULT_RANK": "1"}
+    with started(TRAINER, 2, engine, run=run, env=fault, fork=True) as ranks:
         ended(ranks, 1)
     assert "error: ValueError: a bug in the user's net" in output(len(ranks) - 1)
     if engine == "torch":
@@ -173,7 +174,7 @@ def test_a_failing_rank_ends_at_once_and_nobody_hangs(engine):
 
 def test_one_node_listens_on_loopback_only():
     run = new_run("run", FAULTY | {"max_iter": 10**6, "snapshot": 0, "display": 1}, ranks=2)
-    with started(TRAINER, 2, run=run) as ranks:
+    with started(TRAINER, 2, run=run, fork=True) as ranks:
         wait_for(run.metrics_file.exists, ranks)
         sockets = [each for rank in ranks for each in psutil.Process(rank.pid).net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}

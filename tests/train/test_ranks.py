@@ -17,10 +17,11 @@ from tests.train.harness import (
 )
 
 TWENTY = {"max_iter": 20, "test_interval": 0, "snapshot": 0, "display": 10}
+CLIPPED = {"clip_gradients": 0.5, "iter_size": 2, "type": "Nesterov"}
 CASES = {
     "lenet": (TWENTY | {"test_iter": 3}, 64),
-    "alexnet": (SMALL | TWENTY | {"snapshot": 10}, 22),
-    "clipped": (SMALL | TWENTY | {"clip_gradients": 0.5, "iter_size": 2, "type": "Nesterov"}, 10),
+    "alexnet": (SMALL | TWENTY | {"snapshot": 10, "test_iter": 2}, 22),
+    "clipped": (SMALL | TWENTY | CLIPPED | {"test_iter": 1}, 10),
     "module": (TWENTY | {"net": "tests.train.modules:small"}, 13),
 }
 
@@ -50,7 +51,9 @@ def test_several_ranks_equal_one(ranks, engine, alone):
     halved = new_run(
         "fp16", CASES["alexnet"][0] | {"gradient_compression": "fp16"}, global_batch=22
     )
-    launch([*MANY_RUNS, halved.path, *(run.path for run in runs.values())], ranks, engine)
+    launch(
+        [*MANY_RUNS, halved.path, *(run.path for run in runs.values())], ranks, engine, fork=True
+    )
 
     for (name, how), run in runs.items():
         assert difference(run, alone[name]) < 1e-4, (name, how)
@@ -70,7 +73,7 @@ def test_several_ranks_equal_one(ranks, engine, alone):
 def test_asynchronous_lenet_learns():
     settings = {"max_iter": 1500, "test_interval": 750, "snapshot": 1000}
     run = new_run("run", settings, parallel="async", ranks=3)
-    launch(TRAINER, 4, run=run)
+    launch(TRAINER, 4, run=run, fork=True)
     assert run.result()["test"]["accuracy"] >= 0.82
     assert list(snapshots.listing(run)) == [1000, 1500]
     stalest = max(r["max_staleness"] for r in metrics.read(run) if r["phase"] == "train")
@@ -80,7 +83,7 @@ def test_asynchronous_lenet_learns():
 def test_asynchronous_with_no_staleness_allowed_drops_gradients():
     settings = SMALL | {"max_iter": 30, "display": 1, "max_staleness": 0}
     run = new_run("run", settings, parallel="async", ranks=2)
-    launch(TRAINER, 3, run=run)
+    launch(TRAINER, 3, run=run, fork=True)
     steps = [record for record in metrics.read(run) if record["phase"] == "train"]
     assert [step["staleness"] for step in steps] == [0] * 30
     assert steps[-1]["dropped"] > 0
@@ -92,7 +95,7 @@ def test_cifar10_full_on_eight_workers():
     flags = {"solver": "cifar10_full_solver.yaml", "ranks": 8}
     for parallel, processes in (("data", 8), ("async", 9)):
         run = new_run(parallel, settings, parallel=parallel, **flags)
-        launch(TRAINER, processes, run=run)
+        launch(TRAINER, processes, run=run, fork=True)
         assert run.result()["iterations"] == 10
         assert 0 < run.result()["test"]["loss"] < 2.5
 
