@@ -20,7 +20,8 @@ _NO_ENVIRONMENT, _NO_TRAINER = 97, 98
 _PROGRAM = f"""
 import sys
 del sys.path[0]
-import json
+import gc, json
+gc.disable()  # as in hpcdl.base.collector, which the job's hpcdl may be too old to have
 try:
     import msgspec
     from hpcdl.config.training import TrainingPlan
@@ -29,6 +30,8 @@ try:
 except ImportError as error:
     print(error, file=sys.stderr)
     sys.exit({_NO_TRAINER})
+gc.freeze()
+gc.enable()
 with reported_errors():
     for plan, ranks in json.load(sys.stdin):
         check(msgspec.convert(plan, TrainingPlan), ranks)
