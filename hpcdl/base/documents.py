@@ -1,18 +1,31 @@
 """YAML files -> typed values, with errors that name the line and the fix."""
 
+import io
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
 from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.text import read_text
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+
+_TEXT = "tag:yaml.org,2002:str"
+# YAML 1.2 has only true and false.
+_SWITCHES = {
+    form for word in ("yes", "no", "on", "off") for form in (word, word.title(), word.upper())
+}
+# What YAML would change, though people mean it as written: the project 0042, the name 2024-01-01.
+_STAYS_TEXT = re.compile(r"(?i)[-+]?(0[\d_]+$|0[box]|_|.*[.e].*_|.*_.*[.e]|\.[in])|\d{4}-|=")
+_LAYOUT_BLANKS = re.compile(r"(?m)(^|(?<=[:-]))[ \t]+|(?<![ \t])[ \t]+(?=#|$)")
 
 T = TypeVar("T")
 
@@ -83,86 +96,93 @@ def read_yaml(path: Path, what: str) -> Document:
 
 def parse_yaml(text: str, source: str, places: dict[str, str] | None = None) -> Any:
     """Plain values from YAML text; `places` is filled with each key's `source:line`."""
-    text = text.replace("\u00a0", " ")  # pasted from a web page
-    # YAML forbids tabs here, but editors insert them.
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     try:
-        loader = _Loader(text)
-        node = loader.get_single_node()
-        builder = _Builder(loader, source, {} if places is None else places)
-        return None if node is None else builder.build(node, "", 0)
-    except yaml.MarkedYAMLError as error:
+        node = _compose(text.replace("\xa0", " "))  # no-break spaces, pasted from a web page
+        if node is None:
+            return None
+        _Survey(source, {} if places is None else places).visit(node, "", 0)
+        return _yaml().constructor.construct_document(node)
+    except MaxDepthExceededError:
+        raise InputError(f"{source}: not valid YAML: nested more than {MAX_DEPTH} deep.") from None
+    except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{source}:{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    # The last three are what the library raises for a bad `!!tag` or `%YAML` line.
+    except (YAMLError, ValueError, LookupError, AssertionError) as error:
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"{source}: not valid YAML: {problem}.") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's numbers: `1e-3` is a float, while `1:30:00` and `2024-01-01` stay text."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [pair for pair in pairs if pair[0].endswith(("bool", "null", "merge"))]
-        for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise ValueError(f"nested more than {MAX_DEPTH} deep")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            self.forward()
-            super().scan_to_next_token()
+def dump_yaml(values: Any) -> str:
+    """YAML that `parse_yaml` reads back as `values`, with the keys in their order."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 1 << 20
+    yaml.dump(_styled(values), text)
+    return text.getvalue()
 
 
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
-_FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+def _styled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_styled(key): _styled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_styled(item) for item in value]
+    if isinstance(value, str):
+        if not value.replace("\n", "").isprintable() or value in _SWITCHES:
+            return DoubleQuotedScalarString(value)
+        if "\n" in value and not value[0].isspace():
+            return LiteralScalarString(value)
+    return value
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH + 1
+    yaml.composer.warn_double_anchors = False
+    return yaml
+
+
+def _compose(text: str) -> Any:
+    """Editors put tabs where YAML wants spaces. A file that is valid keeps all of its tabs."""
+    try:
+        return _yaml().compose(text)
+    except MarkedYAMLError:
+        return _yaml().compose(_LAYOUT_BLANKS.sub(lambda blanks: blanks[0].expandtabs(4), text))
 
 
 @dataclass
-class _Builder:
-    loader: _Loader
+class _Survey:
+    """One pass over the nodes: notes each key's place, and checks keys and size."""
+
     source: str
     places: dict[str, str]
     count: int = 0
 
-    def build(self, node: yaml.Node, key: str, depth: int) -> Any:
+    def visit(self, node: Node, key: str, depth: int) -> None:
         self.count += 1
         if self.count > MAX_VALUES or depth > MAX_DEPTH:  # aliases can multiply a small file
             raise ValueError(f"more than {MAX_VALUES} values, or nested over {MAX_DEPTH} deep")
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key, depth)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(node.value)]
-        if isinstance(node, yaml.ScalarNode) and node.style is None:
-            if _INTEGER.fullmatch(node.value):
-                return int(node.value)
-            if _FLOAT.fullmatch(node.value):
-                return float(node.value)
-        return self.loader.construct_object(node)
+        if isinstance(node, MappingNode):
+            self._mapping(node, key, depth)
+        elif isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self.visit(item, f"{key}[{index}]", depth + 1)
+        elif isinstance(node, ScalarNode) and node.style is None:
+            if node.value in _SWITCHES:
+                node.tag = "tag:yaml.org,2002:bool"
+            elif _STAYS_TEXT.match(node.value):
+                node.tag = _TEXT
 
-    def _mapping(self, node: yaml.MappingNode, key: str, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        values: dict[str, Any] = {}
-        for name_node, value_node in node.value:
-            place = f"{self.source}:{name_node.start_mark.line + 1}"
-            if not isinstance(name_node, yaml.ScalarNode):
+    def _mapping(self, node: MappingNode, key: str, depth: int) -> None:
+        names = set()
+        for name, value in node.value:
+            place = f"{self.source}:{name.start_mark.line + 1}"
+            if not isinstance(name, ScalarNode):
                 raise InputError(f"{place}: a key must be a word. Quote text that has {{ or [.")
-            name = name_node.value
-            inner = f"{key}.{name}".lstrip(".")
-            if name in values:
+            inner = f"{key}.{name.value}".lstrip(".")
+            if name.value in names:
                 raise InputError(f"{place}: '{inner}' is given twice. Keep one.")
+            names.add(name.value)
+            if name.value != "<<":
+                name.tag = _TEXT
             self.places[inner] = place
-            value = self.build(value_node, inner, depth + 1)
-            if name == "<<" and isinstance(value, dict):
-                merged |= value
-            else:
-                values[name] = value
-        return merged | values
+            self.visit(value, inner, depth + 1)

@@ -1,6 +1,5 @@
 """A solver file, YAML or prototxt, and `--set` overrides -> a `Solver`; and back to YAML."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,9 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
-import yaml
 
-from hpcdl.base.documents import Document, parse_yaml, read_yaml
+from hpcdl.base.documents import Document, dump_yaml, parse_yaml, read_yaml
 from hpcdl.base.errors import InputError
 from hpcdl.base.text import read_text
 from hpcdl.config.caffe.prototxt import MAX_PROTOTXT_BYTES, entries, parse_prototxt
@@ -58,18 +56,18 @@ def solver_as_yaml(file: SolverFile) -> str:
     values = {}
     for key in file.document.values:
         value = msgspec.to_builtins(getattr(file.solver, key))
-        values[key] = value[0] if key == "test_iter" and len(value) == 1 else value
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        values[key] = value[0] if key == "test_iter" and len(value) == 1 else _tidy(value)
+    return dump_yaml(values)
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
-        if tag.endswith(":str") and "\n" in value:  # an inline net stays readable
-            lines = (line.expandtabs(2).rstrip() for line in value.split("\n"))
-            value, style = textwrap.dedent("\n".join(lines)).strip("\n") + "\n", "|"
-        elif tag.endswith(":str") and re.fullmatch(r"[-+.\d][-+.\d_eE]*", value):
-            style = "'"  # `1e3` is text to PyYAML, but a number to our reader
-        return super().represent_scalar(tag, value, style)
+def _tidy(value: Any) -> Any:
+    """An inline net stays readable: YAML's blocks are written without tabs or trailing spaces."""
+    if isinstance(value, list):
+        return [_tidy(item) for item in value]
+    if isinstance(value, str) and "\n" in value:
+        lines = (line.expandtabs(2).rstrip() for line in value.split("\n"))
+        return textwrap.dedent("\n".join(lines)).strip("\n") + "\n"
+    return value
 
 
 def _read_prototxt(path: Path) -> Document:
