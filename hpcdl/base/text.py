@@ -1,12 +1,18 @@
 """Reading a user's text file, however it was saved."""
 
-import codecs
+import io
+import re
+from collections.abc import Callable
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from hpcdl.base.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_BLOCK_BYTES, _SAMPLE_BLOCKS = 32 << 10, 8
+_ANSI_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> str:
@@ -22,15 +28,27 @@ def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> st
         raise InputError(
             f"{path} is over {max_bytes >> 20} MiB, the limit for a {what}. Is it the right file?"
         )
-    is_wide = raw.startswith(UTF16_MARKS)
-    text = raw.decode("utf-16", errors="replace") if is_wide else decoded(raw)
+    text = decoded(raw)
     if "\0" in text:
         raise InputError(f"{path} is a binary file, but a {what} is text. Is it the right file?")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decoded(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")  # what older Windows editors save
+    return raw.decode(encoding_of(io.BytesIO(raw).read), errors="replace")
+
+
+def encoding_of(read: Callable[[int], bytes]) -> str:
+    """The one codec for a whole file, from a sample of what is not ASCII in it."""
+    blocks = filterfalse(bytes.isascii, iter(lambda: read(_BLOCK_BYTES), b""))
+    if not (sample := b"".join(islice(blocks, _SAMPLE_BLOCKS))):
+        return "utf-8"
+    import chardet  # late: it takes about as long to load as all of `hpcdl status`
+
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def strip_ansi(text: str) -> str:
+    """Without a terminal's colour and cursor codes."""
+    return _ANSI_CODE.sub("", text)

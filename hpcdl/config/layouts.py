@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.text import read_text
+from hpcdl.base.text import decoded, read_text
 from hpcdl.config import urls
 from hpcdl.config.labels import IMAGE_SUFFIXES
 
@@ -67,7 +67,7 @@ def _hdf5_files(location: str) -> tuple[str, ...]:
     if location.endswith(HDF5_SUFFIXES) or urls.read_start(location, 4) == HDF5_MAGIC:
         return (location,)
     if urls.is_url(location):
-        names = urls.read_start(location, MAX_PARTS_FILE_BYTES).decode("utf-8-sig", "replace")
+        names = decoded(urls.read_start(location, MAX_PARTS_FILE_BYTES))
     else:
         names = read_text(Path(location), "list of HDF5 files", max_bytes=MAX_PARTS_FILE_BYTES)
     files = []
@@ -153,8 +153,7 @@ def _file_kind(location: str) -> FileKind:
         raise InputError(f"cannot read {location}: {error.strerror}.") from None
     if start[:4] in _KINDS_BY_MAGIC:
         return _KINDS_BY_MAGIC[start[:4]]
-    encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = start.decode(encoding, errors="replace").lower()
+    text = decoded(start).lower()
     lines = [line.strip() for line in text.splitlines() if line.strip()][:20]
     if lines and (kind_of_lines := _lines_kind(lines)):
         return kind_of_lines

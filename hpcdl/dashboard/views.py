@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.text import strip_ansi
 from hpcdl.monitor.progress import duration, facts, progress_of, section
 from hpcdl.monitor.status import Status
 from hpcdl.monitor.why import diagnose
@@ -22,7 +22,6 @@ from hpcdl.runs.metrics import finite
 
 LOG_BYTES = 32 << 10
 _LONGEST_SETTING = 200
-_ESCAPE_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def run_id(run: RunDir) -> str:
@@ -117,5 +116,5 @@ def _attempt(end: AttemptEnd) -> dict[str, Any]:
 
 def _as_a_terminal_shows(log: str) -> str:
     """Without colour codes, and of a progress bar's many drawings only the last."""
-    lines = _ESCAPE_CODES.sub("", log).split("\n")
+    lines = strip_ansi(log).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines).rstrip()

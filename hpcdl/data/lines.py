@@ -8,10 +8,11 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.text import UTF16_MARKS, decoded
+from hpcdl.base.log import warn
+from hpcdl.base.text import encoding_of
 from hpcdl.data.scratch import derived_file
 from hpcdl.rank.environment import heartbeat
 
@@ -23,18 +24,13 @@ _GZIP = b"\x1f\x8b"
 def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number; from any encoding, line end or gzip."""
     try:
-        with path.open("rb") as file:
-            opener = gzip.open if file.read(2) == _GZIP else open
-        with opener(path, "rb") as raw:
-            wide = raw.read(2) in UTF16_MARKS
-        encoding = "utf-16" if wide else "utf-8-sig"
-        errors = "replace" if wide else "surrogateescape"
-        with opener(path, "rt", encoding=encoding, errors=errors) as text:
+        with _open(path, "rt", encoding=_encoding(path, str(path)), errors="replace") as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
                 if len(line) == MAX_LINE_BYTES or "\0" in line:
                     raise _not_text(path, number)
+                line = line.removeprefix("\ufeff")  # files joined by `cat` keep their BOMs
                 if line.strip():
-                    yield number, decoded(line.encode(errors="surrogateescape")).rstrip("\n")
+                    yield number, line.rstrip("\n")
     except FileNotFoundError:
         raise InputError(f"{what} {path} does not exist. Check the path.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -49,8 +45,10 @@ class LineFile:
         self.name = name
         with path.open("rb") as file:
             start = file.read(1 << 16)
-        if start.startswith((_GZIP, *UTF16_MARKS)) or (b"\r" in start and b"\n" not in start):
-            original = path
+        is_plain = not start.startswith(_GZIP) and (b"\n" in start or b"\r" not in start)
+        self._encoding = _encoding(path, name) if is_plain else "utf-8"
+        if not is_plain or self._encoding == "utf-16":
+            original, self._encoding = path, "utf-8"
             path = derived_file(original, "utf-8", lambda copy: _write_plain(original, copy))
         self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -63,7 +61,8 @@ class LineFile:
 
     def __getitem__(self, index: int) -> str:
         start, stop = self._offsets[index : index + 2]
-        return decoded(os.pread(self._descriptor, stop - start, start)).rstrip()
+        raw = os.pread(self._descriptor, stop - start, start)
+        return raw.decode(self._encoding, errors="replace").removeprefix("\ufeff").rstrip()
 
     def place(self, index: int) -> str:
         """`file:line`, for a message."""
@@ -86,6 +85,26 @@ class LineFile:
                 heartbeat()
         offsets.append(offset)
         return offsets
+
+
+def _open(path: Path, mode: str, **options: Any) -> Any:
+    with path.open("rb") as file:
+        opener = gzip.open if file.read(2) == _GZIP else open
+    return opener(path, mode, **options)
+
+
+def _encoding(path: Path, name: str) -> str:
+    with _open(path, "rb") as file:
+
+        def read(size: int) -> Any:
+            heartbeat()
+            return file.read(size)
+
+        encoding = encoding_of(read)
+    if encoding == "cp1252" and os.environ.get("RANK", "0") == "0":
+        # One damaged byte makes a UTF-8 file look like this, and would garble all its accents.
+        warn(f"{name} is not valid UTF-8, so it is read as cp1252. If that is wrong, fix the file.")
+    return encoding
 
 
 def _write_plain(original: Path, copy: Path) -> None:
