@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcdl.base.errors import HpcdlError
+from hpcdl.base.errors import HpcdlError, InputError
+
+_FIX = "Check the free space, your quota and the folder's permissions."
 
 
 @contextmanager
-def replacing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """Yield a path to write to. It becomes `path` if the block succeeds, else it is removed.
+def replacing(path: Path, *, exclusive: bool = False, fix: str = _FIX) -> Iterator[Path]:
+    """Yield a path for a file or folder. It becomes `path` if the block succeeds, else it goes.
 
     With `exclusive`, of several writers only the first succeeds: the rest get FileExistsError.
     """
-    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    aside = path.parent / f".{path.name}.{os.urandom(4).hex()}.part"
     try:
         yield aside
-        _sync(aside)
+        for written in (*aside.rglob("*"), aside) if aside.is_dir() else (aside,):
+            _sync(written)
         if exclusive:
             _link(aside, path)
         else:
@@ -26,17 +29,36 @@ def replacing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
     except FileExistsError:
         raise
     except OSError as error:
-        raise HpcdlError(
-            f"cannot write {path}: {error.strerror or error}. "
-            "Check the free space, your quota and the folder's permissions."
-        ) from error
+        raise HpcdlError(f"cannot write {path}: {error.strerror or error}. {fix}") from error
     finally:
-        aside.unlink(missing_ok=True)
+        _remove(aside)
 
 
 def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
     with replacing(path, exclusive=exclusive) as aside:
         aside.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def make_folder(path: Path, flag: str) -> bool:
+    """False if it was there already. `flag` is the option that chooses the place."""
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        if not os.path.isdir(path):
+            raise InputError(
+                f"cannot create {path}: {error.strerror}. Choose another place with {flag}."
+            ) from None
+        return False
+    return True
+
+
+def _remove(aside: Path) -> None:
+    if os.path.isdir(aside):
+        import shutil  # late: slow to import, and only a failed write needs it
+
+        shutil.rmtree(aside, ignore_errors=True)
+    with suppress(OSError):
+        aside.unlink()
 
 
 def _link(aside: Path, path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from hpcdl.errors import reported_errors
+from hpcdl.base.errors import reported_errors
 
 # Each is hpcdl/cli/<name>.py, with a function or a Typer group called `command`.
 COMMANDS: list[str] = [

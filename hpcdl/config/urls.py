@@ -2,16 +2,13 @@
 
 import os
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.base.log import warn
-
-RETRY_WAITS_SECONDS = (0.5, 2.0, 8.0)
+from hpcdl.base.retries import PassingError, retried
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _SECRET = re.compile(
@@ -62,8 +59,8 @@ def parent_of(location: str) -> str:
 def remote(url: str, action: Callable[[Any, str], T]) -> T:
     """`action(file system, path)`, tried again after a failure that may pass."""
     refuse_credentials(url)
-    waits = list(RETRY_WAITS_SECONDS)
-    while True:
+
+    def attempt() -> T:
         try:
             return action(*_file_system(url))
         except HpcdlError:
@@ -73,13 +70,14 @@ def remote(url: str, action: Callable[[Any, str], T]) -> T:
             # Only the type: a back end's own message may repeat a signed URL.
             reason = getattr(cause, "strerror", None) or type(cause).__name__
             reason = f"status {cause.status}" if hasattr(cause, "status") else reason
-            if not waits:
-                raise HpcdlError(
-                    f"cannot use {url}: {reason}. Check the address, the server and your "
-                    "credentials."
-                ) from error
-            warn(f"{url}: {reason}; trying again in {waits[0]:g} s")
-            time.sleep(waits.pop(0))
+            raise PassingError(reason) from error
+
+    try:
+        return retried(attempt, url)
+    except PassingError as error:
+        raise HpcdlError(
+            f"cannot use {url}: {error}. Check the address, the server and your credentials."
+        ) from error
 
 
 def exists(location: str) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.files import make_folder as make_folder
 from hpcdl.base.files import replacing
 from hpcdl.dashboard.views import run_id
 from hpcdl.monitor.progress import record_of
@@ -66,15 +67,6 @@ def write_events(runs: Sequence[RunDir], folder: Path) -> None:
                         if key not in PLACE_KEYS and (number := finite(value)) is not None:
                             event.summary.value.add(tag=f"{phase}/{key}", simple_value=number)
                     writer.write(event.SerializeToString())
-
-
-def make_folder(folder: Path, flag: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"{flag}: cannot create the folder {folder}: {error.strerror}. Choose another place."
-        ) from None
 
 
 def _labels(runs: Sequence[RunDir]) -> dict[RunDir, str]:

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import shutil
 import tarfile
-import time
 import urllib.error
 import urllib.request
 import zlib
@@ -15,7 +14,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
-from hpcdl.base.log import warn
+from hpcdl.base.retries import PassingError, retried
 from hpcdl.config import urls
 from hpcdl.config.datasets import DICTIONARY_FILE, KNOWN_DATA, LABELS_FILE, data_home, known_folder
 from hpcdl.data.progress import progress
@@ -145,20 +144,25 @@ def get(name: str, mirror: str | None = None) -> Path:
 
 
 def _fetch(url: str, file: Path) -> None:
-    for wait_seconds in (*urls.RETRY_WAITS_SECONDS, None):
+    def failure(reason: object) -> HpcdlError:
+        return HpcdlError(
+            f"cannot download {url}: {reason}. On a machine without a network, copy the "
+            "file into a folder and give that as --mirror."
+        )
+
+    def attempt() -> None:
         try:
             _fetch_once(url, file)
-            return
         except (urllib.error.URLError, HTTPException, ConnectionError, TimeoutError) as error:
             reason = getattr(error, "reason", error)
-            lasting = getattr(error, "code", 500) < 429 or url.startswith("file:")
-            if lasting or wait_seconds is None:
-                raise HpcdlError(
-                    f"cannot download {url}: {reason}. On a machine without a network, copy the "
-                    "file into a folder and give that as --mirror."
-                ) from error
-            warn(f"{url}: {reason}; trying again in {wait_seconds:g} s")
-            time.sleep(wait_seconds)
+            if getattr(error, "code", 500) < 429 or url.startswith("file:"):
+                raise failure(reason) from error
+            raise PassingError(reason) from error
+
+    try:
+        retried(attempt, url)
+    except PassingError as error:
+        raise failure(error) from error
 
 
 def _fetch_once(url: str, file: Path) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -19,6 +20,8 @@ from hpcdl.config import urls
 from hpcdl.rank.environment import SCRATCH, heartbeat
 
 _CHUNK_BYTES = 4 << 20
+_SYNC_CHUNKS = 64
+_FIX = "Set HPCDL_SCRATCH to a folder on the node's own disk that has room."
 
 
 def scratch_folder() -> Path:
@@ -91,24 +94,20 @@ def writing_folder(location: str, *, last: str = "") -> Iterator[Path]:
     """As `writing`, for a new folder. A URL has no renaming, so there `last` goes last."""
     if urls.names_in(location) or os.path.isfile(location):
         raise InputError(f"{location} already exists. Remove it, or choose another output.")
-    parent = scratch_folder() if urls.is_url(location) else Path(location).parent
-    aside = parent / f".{urls.name_of(location)}.{os.urandom(4).hex()}.part"
+    if not urls.is_url(location):
+        with replacing(Path(location)) as aside:
+            aside.mkdir(parents=True)
+            yield aside
+        return
     try:
-        aside.mkdir(parents=True)
-        yield aside
-        if urls.is_url(location):
-            files = (file for file in aside.rglob("*") if file.is_file())
-            for file in sorted(files, key=lambda file: file == aside / last):
-                upload(file, f"{location}/{file.relative_to(aside)}")
-        else:
-            aside.rename(location)
+        with tempfile.TemporaryDirectory(dir=scratch_folder()) as name:
+            folder = Path(name)
+            yield folder
+            files = (file for file in folder.rglob("*") if file.is_file())
+            for file in sorted(files, key=lambda file: file == folder / last):
+                upload(file, f"{location}/{file.relative_to(folder)}")
     except OSError as error:
-        raise HpcdlError(
-            f"cannot write {location}: {error.strerror or error}. "
-            "Check the free space, your quota and the folder's permissions."
-        ) from error
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        raise _no_scratch(scratch_folder(), error) from error
 
 
 def _shared_file(location: str, version: list[Any], write: Callable[[Path], None]) -> Path:
@@ -123,9 +122,10 @@ def _shared_file(location: str, version: list[Any], write: Callable[[Path], None
         with open(f"{folder}.write", "w") as writer_lock:
             _lock(writer_lock.fileno(), fcntl.LOCK_EX)
             if not file.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed writer left
                 folder.mkdir(exist_ok=True)
-                write(folder / ".part")
-                (folder / ".part").rename(file)
+                with replacing(file, fix=_FIX) as aside:
+                    write(aside)
     except OSError as error:
         raise _no_scratch(file, error) from error
     return file
@@ -159,17 +159,17 @@ def _download(url: str, about: dict[str, Any], copy: Path) -> None:
 
 
 def _copy(original: IO[bytes], copy: Path) -> None:
+    chunks = itertools.count(1)
     with copy.open("wb") as file:
         while chunk := original.read(_CHUNK_BYTES):
             try:
                 file.write(chunk)
+                if next(chunks) % _SYNC_CHUNKS == 0:  # one long sync would look like a stall
+                    os.fsync(file.fileno())
             except OSError as error:  # not the server's fault, so not worth a retry
                 raise _no_scratch(copy, error) from error
             heartbeat()
 
 
 def _no_scratch(path: Path, error: OSError) -> HpcdlError:
-    return HpcdlError(
-        f"cannot write {path}: {error.strerror}. "
-        "Set HPCDL_SCRATCH to a folder on the node's own disk that has room."
-    )
+    return HpcdlError(f"cannot write {path}: {error.strerror or error}. {_FIX}")

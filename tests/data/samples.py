@@ -13,7 +13,6 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from hpcdl.cli.app import build_app
-from hpcdl.config import urls
 from hpcdl.config.datasets import DataFiles, DataSource, with_data
 from hpcdl.data.feed import Feed
 from tests.support import ROOT
@@ -63,7 +62,7 @@ def write_pngs(folder, count, phase="train"):
 @pytest.fixture(autouse=True)
 def scratch(isolated, tmp_path, monkeypatch):
     monkeypatch.setenv("HPCDL_SCRATCH", str(tmp_path / "scratch"))
-    monkeypatch.setattr(urls, "RETRY_WAITS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("hpcdl.base.retries.WAITS_SECONDS", (0, 0, 0))
     return tmp_path / "scratch"
 
 
