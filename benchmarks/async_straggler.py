@@ -49,7 +49,7 @@ def hpcdl(*arguments: object, delay_seconds: float = 0) -> str:
 
 def main() -> None:
     step_ms = json.loads(hpcdl("time", "--model", NET, "--json"))["step_ms"]
-    print(f"one worker alone: {step_ms:.1f} ms a step")
+    print(f"one worker alone: {step_ms:.1f} ms per step")
     for parallel, updates in (("data", 100), ("async", 300)):  # the same number of samples
         with tempfile.TemporaryDirectory() as folder:
             settings = (f"net={NET}", f"max_iter={updates}", "display=20", "test_interval=0")

@@ -1,14 +1,13 @@
 """`train` on stored data against `time`, and a whole LeNet run against real Caffe's.
 
-    python benchmarks/real_training.py steps CAFFE_BIN_FOLDER
-    python benchmarks/real_training.py whole CAFFE_BIN_FOLDER BVLC_EXAMPLES_MNIST_FOLDER
+    python benchmarks/real_training.py steps
+    python benchmarks/real_training.py whole CAFFE_BIN_FOLDER
 
-Needs all of Fashion-MNIST (`hpcdl data get fashion-mnist`), which Caffe's own tool makes into
-LMDBs. AlexNet reads packed 256x256 noise images, with its crop and mirror.
+LeNet reads all of Fashion-MNIST (`hpcdl data get fashion-mnist`), packed into LMDBs. AlexNet reads
+packed 256x256 noise images, with its crop and mirror. caffe_roundtrip.py says how to get Caffe.
 """
 
 import argparse
-import gzip
 import json
 import re
 import shutil
@@ -21,22 +20,32 @@ import numpy as np
 from PIL import Image
 from side_by_side import HPCDL, NETS, Figures, alternate, hpcdl_time, run
 
-from hpcdl.config.datasets import known_folder
+from hpcdl.base.bundled import bundled
+from hpcdl.data.sources import open_reader
+from hpcdl.data.survey import source_of
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 
-EXAMPLE = Path("examples/mnist")  # where BVLC's files look for each other
-DATA = {"lenet": EXAMPLE / "mnist_train_lmdb", "alexnet": Path("packed")}
+DATA = {"lenet": "mnist_train_lmdb", "alexnet": "packed"}
+# The settings of Caffe's MNIST example.
+LENET_SOLVER = """
+net: "lenet.prototxt" solver_mode: CPU max_iter: {iterations} display: 100
+base_lr: 0.01 lr_policy: "inv" gamma: 0.0001 power: 0.75 momentum: 0.9 weight_decay: 0.0005
+test_interval: 500 test_iter: 100 snapshot: 5000 snapshot_prefix: "lenet"
+"""
 
 
-def make_lenet_data(caffe_bin: Path, folder: Path) -> None:
-    (folder / EXAMPLE).mkdir(parents=True)
-    for prefix, phase in (("train", "train"), ("t10k", "test")):
-        for kind in ("images", "labels"):
-            (packed,) = known_folder("fashion-mnist").glob(f"{prefix}-{kind}-*.gz")
-            (folder / kind).write_bytes(gzip.decompress(packed.read_bytes()))
-        database = EXAMPLE / f"mnist_{phase}_lmdb"
-        run(caffe_bin / "convert_mnist_data", "images", "labels", database, folder=folder)
+def make_lenet_data(folder: Path) -> None:
+    """The two LMDBs that the bundled LeNet names, in the data set's own order."""
+    for phase in ("train", "test"):
+        reader = open_reader(source_of("fashion-mnist", phase))
+        images, labels = reader.read(np.arange(len(reader)))
+        pictures, listing = folder / phase, folder / f"{phase}.txt"
+        pictures.mkdir()
+        for number, image in enumerate(images):
+            Image.fromarray(image[0]).save(pictures / f"{number}.png")
+        listing.write_text("".join(f"{n}.png {int(label)}\n" for n, label in enumerate(labels)))
+        run(*HPCDL, "data", "pack", pictures, folder / f"mnist_{phase}_lmdb", "--labels", listing)
 
 
 def make_alexnet_data(folder: Path) -> None:
@@ -63,6 +72,8 @@ def train_steps(net: str, data: Path, folder: Path) -> Figures:
 
 
 def compare_steps(folder: Path, nets: list[str], rounds: int) -> None:
+    if "lenet" in nets:
+        make_lenet_data(folder)
     if "alexnet" in nets:
         make_alexnet_data(folder)
     for net in nets:
@@ -72,11 +83,11 @@ def compare_steps(folder: Path, nets: list[str], rounds: int) -> None:
         print(f"{net}: train {real:.1f} ms, time {timed:.1f} ms, {real / timed:.2f} times")
 
 
-def compare_whole_runs(caffe_bin: Path, examples: Path, folder: Path) -> None:
-    shutil.copy(examples / "lenet_train_test.prototxt", folder / EXAMPLE)
-    solver = EXAMPLE / "lenet_solver.prototxt"
-    text = (examples / solver.name).read_text()
-    (folder / solver).write_text(text.replace("solver_mode: GPU", "solver_mode: CPU"))
+def compare_whole_runs(folder: Path, caffe_bin: Path, iterations: int) -> None:
+    make_lenet_data(folder)
+    shutil.copy(bundled("models") / "lenet" / "lenet.prototxt", folder)
+    solver = folder / "solver.prototxt"
+    solver.write_text(LENET_SOLVER.format(iterations=iterations))
     ours = run(*HPCDL, "train", "--solver", solver, "--run-dir", "run", folder=folder)
     result = json.loads((folder / "run" / "result.json").read_text())
     print(f"hpcdl: {ours.seconds:.1f} s, accuracy {result['test']['accuracy']:.4f}", flush=True)
@@ -88,20 +99,21 @@ def compare_whole_runs(caffe_bin: Path, examples: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=("steps", "whole"))
-    parser.add_argument("caffe_bin", type=Path)
-    parser.add_argument("examples", type=Path, nargs="?", help="BVLC Caffe's examples/mnist")
-    parser.add_argument("--nets", nargs="+", choices=DATA, default=list(DATA), help="for steps")
-    parser.add_argument("--rounds", type=int, default=3)
+    modes = parser.add_subparsers(dest="what", required=True)
+    steps = modes.add_parser("steps", help="train's step against time's")
+    steps.add_argument("--nets", nargs="+", choices=DATA, default=list(DATA))
+    steps.add_argument("--rounds", type=int, default=3)
+    whole = modes.add_parser("whole", help="a whole LeNet run against Caffe's")
+    whole.add_argument("caffe_bin", type=Path, help="the folder that holds caffe")
+    whole.add_argument("--iterations", type=int, default=10_000, help="a multiple of 500")
     arguments = parser.parse_args()
-    if arguments.what == "whole" and not arguments.examples:
-        parser.error("whole needs the folder of BVLC's lenet_solver.prototxt")
+    if arguments.what == "whole" and (arguments.iterations < 1 or arguments.iterations % 500):
+        parser.error("--iterations must be a multiple of 500, or Caffe makes no final test")
     with tempfile.TemporaryDirectory() as name:
-        make_lenet_data(arguments.caffe_bin.resolve(), Path(name))
         if arguments.what == "steps":
             compare_steps(Path(name), arguments.nets, arguments.rounds)
         else:
-            compare_whole_runs(arguments.caffe_bin.resolve(), arguments.examples, Path(name))
+            compare_whole_runs(Path(name), arguments.caffe_bin.resolve(), arguments.iterations)
 
 
 if __name__ == "__main__":

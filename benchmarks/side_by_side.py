@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 HPCDL = (sys.executable, "-m", "hpcdl")
+PLAIN_SCRIPT = Path(__file__).resolve().with_name("plain_torch.py")
 CORES = len(os.sched_getaffinity(0))
 # Each net's batch for one rank, and the steps to time.
 NETS = {"lenet": (64, 100), "cifar10_full": (100, 16), "alexnet": (32, 3)}
@@ -55,8 +56,10 @@ def hpcdl_time(net: str, *flags: object, threads: int = CORES) -> dict[str, Any]
     return run(*time_command(net, *flags), threads=threads).report()
 
 
-def plain_arguments(net: str) -> tuple[object, ...]:
-    return net, "--batch", NETS[net][0], "--iterations", NETS[net][1]
+def plain_script(net: str) -> tuple[object, ...]:
+    """The baseline's file and arguments, for Python or torchrun to run."""
+    batch, steps = NETS[net]
+    return PLAIN_SCRIPT, net, "--batch", batch, "--iterations", steps
 
 
 def alternate(

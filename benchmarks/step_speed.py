@@ -1,9 +1,8 @@
 """A training step on all cores: hpcdl against plain PyTorch, eager and compiled, and real Caffe.
 
-    python benchmarks/step_speed.py PLAIN_SCRIPT [--caffe CAFFE_BIN_FOLDER] [--compiled] [--bf16]
+    python benchmarks/step_speed.py [--caffe CAFFE_BIN_FOLDER] [--compiled] [--bf16]
 
-PLAIN_SCRIPT takes `NET --batch N --iterations N`, prints JSON with `step_ms`, and has `main()`
-and a table `NETS` of (build, shape, classes). caffe_roundtrip.py says how to get Caffe.
+The baseline is plain_torch.py. caffe_roundtrip.py says how to get Caffe.
 """
 
 import argparse
@@ -14,21 +13,15 @@ import timeit
 from functools import partial
 from pathlib import Path
 
-from side_by_side import HPCDL, NETS, Figures, alternate, hpcdl_time, plain_arguments, run
+from side_by_side import HPCDL, NETS, Figures, alternate, hpcdl_time, plain_script, run
 
 from hpcdl.base.bundled import bundled
 
 SAMPLES = {"lenet": (1, 28, 28), "cifar10_full": (3, 32, 32), "alexnet": (3, 227, 227)}
-COMPILED = """
-import importlib, pathlib, sys, torch
-path = pathlib.Path(sys.argv.pop(1))
-sys.path.append(str(path.parent))
-sys.dont_write_bytecode = True
-script = vars(importlib.import_module(path.stem))
-for name, (build, *rest) in script["NETS"].items():
-    script["NETS"][name] = (lambda build=build: torch.compile(build()), *rest)
-script["main"]()
-"""
+
+
+def plain_time(net: str, *flags: str) -> Figures:
+    return run(sys.executable, *plain_script(net), *flags).report()
 
 
 def caffe_time(caffe_bin: Path, net: str) -> Figures:
@@ -69,7 +62,6 @@ def print_arithmetic() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("plain", type=Path)
     parser.add_argument("--caffe", type=Path)
     parser.add_argument("--compiled", action="store_true", help="needs a C++ compiler")
     parser.add_argument("--bf16", action="store_true")
@@ -82,20 +74,14 @@ def main() -> None:
     figures = run(HPCDL[0], "-c", probe, folder=Path(__file__).parent).stdout.split()
     sgemm, *flops = map(float, figures)
     print(f"sgemm: {sgemm / 1e9:.0f} GFLOP/s\n")
-    print("| Net, batch | Program | ms a step | Against plain | Share of sgemm | Peak MB |")
+    print("| Net, batch size | Program | ms per step | Speed-up | Share of sgemm | Peak MB |")
     print("|---|---|---|---|---|---|")
     for net in arguments.nets:
-
-        def plain(*python_options: str, net: str = net) -> Figures:
-            return run(
-                sys.executable, *python_options, arguments.plain, *plain_arguments(net)
-            ).report()
-
-        contenders = {"plain": plain, "hpcdl": partial(hpcdl_time, net)}
+        contenders = {"plain": partial(plain_time, net), "hpcdl": partial(hpcdl_time, net)}
         if arguments.bf16:
             contenders["hpcdl, bf16"] = partial(hpcdl_time, net, "--set", "precision=bf16")
         if arguments.compiled:
-            contenders["plain, compiled"] = partial(plain, "-c", COMPILED)
+            contenders["plain, compiled"] = partial(plain_time, net, "--compile")
         if arguments.caffe:
             contenders["Caffe, no update"] = partial(caffe_time, arguments.caffe, net)
         medians = alternate(contenders, arguments.rounds)
