@@ -118,7 +118,7 @@ def dump_yaml(values: Any) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1 << 20
     yaml.dump(_styled(values), text)
-    return text.getvalue()
+    return text.getvalue().replace("\xa0", r"\_")  # always inside double quotes
 
 
 def _styled(value: Any) -> Any:
