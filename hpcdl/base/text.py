@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from itertools import filterfalse, islice
 from pathlib import Path
+from typing import AnyStr
 
 from hpcdl.base.errors import InputError
 
@@ -12,7 +13,7 @@ MAX_CONFIG_BYTES = 1 << 20
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _BLOCK_BYTES, _SAMPLE_BLOCKS = 32 << 10, 8
-_ANSI_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_ANSI_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]"
 
 
 def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> str:
@@ -49,6 +50,8 @@ def encoding_of(read: Callable[[int], bytes]) -> str:
     return found["encoding"] or "utf-8"
 
 
-def strip_ansi(text: str) -> str:
+def strip_ansi(text: AnyStr) -> AnyStr:
     """Without a terminal's colour and cursor codes."""
-    return _ANSI_CODE.sub("", text)
+    if isinstance(text, bytes):
+        return re.sub(_ANSI_CODE.encode(), b"", text)
+    return re.sub(_ANSI_CODE, "", text)

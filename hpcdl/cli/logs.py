@@ -1,28 +1,27 @@
+"""`hpcdl logs`"""
+
 import sys
-from typing import Annotated
 
-from typer import Option
+import click
 
+from hpcdl import api
 from hpcdl.base.log import note
-from hpcdl.cli import options as o
+from hpcdl.cli import options
 
 
-def command(
-    run: o.Run,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    rank: Annotated[int | None, Option(help="Only this rank's lines.")] = None,
-) -> None:
+@click.command("logs")
+@options.run
+@click.option("--follow", "-f", is_flag=True, help="Go on until the run ends.")
+@click.option("--rank", type=int, help="Only this rank's lines.")
+def command(run: str, follow: bool, rank: int | None) -> None:
     """Print a run's log, each line prefixed by its rank.
 
     \b
     Example:
       hpcdl logs lenet -f
     """
-    from hpcdl.monitor.watch import read_log
-    from hpcdl.runs.catalog import find_run
-
     is_empty = True
-    for chunk in read_log(find_run(run), rank=rank, follow=follow):
+    for chunk in api.stream_logs(run, rank=rank, follow=follow):
         is_empty = False
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()

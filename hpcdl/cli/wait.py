@@ -1,26 +1,25 @@
-import sys
-from typing import Annotated
+"""`hpcdl wait`"""
 
-from typer import Option
+import sys
+
+import click
 
 from hpcdl.base.errors import EXIT_FAILED
-from hpcdl.cli import options as o
+from hpcdl.cli import options
+from hpcdl.cli.endings import wait_and_explain
 
 
-def command(
-    runs: o.Runs,
-    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Give up after this.")] = None,
-) -> None:
+@click.command("wait")
+@options.runs
+@click.option("--timeout", type=float, metavar="SECONDS", help="Give up after this.")
+def command(runs: tuple[str, ...], timeout: float | None) -> None:
     """Wait until runs end; exit 0 only if all completed.
 
     \b
     Example:
       hpcdl wait lenet && echo done
     """
-    from hpcdl.cli.queued import wait_and_explain
-    from hpcdl.runs.catalog import find_all
-
-    state = wait_and_explain(find_all(runs), timeout)
+    state = wait_and_explain(runs, timeout)
     print(state)
     if state != "completed":
         sys.exit(EXIT_FAILED)

@@ -10,11 +10,11 @@ from typing import Any
 
 from hpcdl.dashboard.curves import History
 from hpcdl.dashboard.views import RunView, run_id
-from hpcdl.monitor.progress import record_of, section
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import change_marks
-from hpcdl.runs.metrics import finite
+from hpcdl.runs.summary import Summary, summary_or_blank
+from hpcdl.schedulers.registry import LOCAL
 
 REFRESH_SECONDS = 0.5
 QUIET_POLL_SECONDS = 30.0  # between queries while no run directory shows a change
@@ -81,10 +81,10 @@ class Board:
         known = {run: self._entries[key] for run, key in identities.items() if key in self._entries}
         marks = {run: change_marks(run) for run in identities}
         changed = {run for run in identities if run not in known or known[run].marks != marks[run]}
-        records = {run: record_of(run) for run in changed}
+        records = {run: summary_or_blank(run) for run in changed}
         for run, entry in known.items():
             if not entry.view.status.is_recorded:
-                records.setdefault(run, entry.view.record)
+                records.setdefault(run, entry.view.summary)
 
         for status in statuses(self._due(records, changed, known, now)):
             run, view = status.run, RunView(status, records[status.run])
@@ -98,18 +98,16 @@ class Board:
 
     def _due(
         self,
-        records: dict[RunDir, dict[str, Any]],
+        records: dict[RunDir, Summary],
         changed: set[RunDir],
         known: dict[RunDir, _Entry],
         now: float,
     ) -> list[RunDir]:
         """A scheduler's jobs are asked about together, and never sooner than their site allows."""
-        sites = {run: section(record, "site") for run, record in records.items()}
-        queued = {run for run, site in sites.items() if site.get("scheduler") != "local"}
-        queued |= {
-            run for run in sites.keys() & known if known[run].view.status.scheduler != "local"
-        }
-        pause = max((finite(sites[run].get("poll_seconds")) or 0.0 for run in queued), default=0.0)
+        sites = {run: record.site for run, record in records.items()}
+        queued = {run for run, site in sites.items() if site.scheduler != LOCAL.name}
+        queued |= {run for run in sites.keys() & known if known[run].view.status.is_queued}
+        pause = max((sites[run].poll_seconds for run in queued), default=0.0)
         if not queued & changed:
             pause = max(pause, QUIET_POLL_SECONDS)
         if queued and now - self._asked_at >= pause:

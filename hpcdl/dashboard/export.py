@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.files import make_folder as make_folder
-from hpcdl.base.files import replacing
+from hpcdl.base.files import make_folder, replacing
 from hpcdl.dashboard.views import run_id
-from hpcdl.monitor.progress import record_of
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.metrics import PLACE_KEYS, finite
+from hpcdl.runs.summary import summary_or_blank
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
@@ -38,7 +37,7 @@ def write_csv(runs: Sequence[RunDir], path: Path) -> int:
         writer = csv.writer(file)
         writer.writerow(map(_cell, ["run", "name", *header]))
         for run, label in _labels(runs).items():
-            name = record_of(run).get("name", run.path.name)
+            name = summary_or_blank(run).name
             for record in _flat_records(run):
                 writer.writerow(map(_cell, [label, name, *map(record.get, keys)]))
                 count += 1

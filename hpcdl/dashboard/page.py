@@ -12,9 +12,9 @@ from jinja2 import Environment
 
 from hpcdl.dashboard.curves import History
 from hpcdl.dashboard.views import RunView, run_id
-from hpcdl.monitor.progress import record_of
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import summary_or_blank
 
 _SCRIPTS = ("dom.js", "charts.js", "panels.js", "main.js")
 
@@ -26,7 +26,7 @@ def live_page(selected: Sequence[RunDir]) -> str:
 def offline_page(runs: Sequence[RunDir]) -> str:
     frozen = {}
     for status in statuses(runs):
-        view, history = RunView(status, record_of(status.run)), History(status.run)
+        view, history = RunView(status, summary_or_blank(status.run)), History(status.run)
         while history.read_on():
             pass
         row = view.row()

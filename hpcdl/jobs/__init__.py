@@ -1,1 +1,1 @@
-"""Request + site -> script; stage, submit, status, cancel, diagnose."""
+"""The modules that stored job scripts and earlier programs name. See hpcdl/moved.py."""

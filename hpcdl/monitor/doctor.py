@@ -11,15 +11,16 @@ from typing import Literal
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.units import counted
 from hpcdl.launch.engine import find_mpirun, horovod_problem
-from hpcdl.launch.environment import NARROWING, intel_openmp
+from hpcdl.launch.environment import intel_openmp
 from hpcdl.launch.node import cpus, gpus
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site, require_scheduler
+from hpcdl.schedulers.variables import NARROWING
 
 _TORCH_FACTS = """
-import os, torch
+import os, psutil, torch
 torch.ones(1 << 22).sum()
-masks = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
+masks = {frozenset(os.sched_getaffinity(thread.id)) for thread in psutil.Process().threads()}
 print(torch.__version__, torch.cuda.device_count(), *sorted(set().union(*masks)))
 """
 
@@ -41,7 +42,7 @@ def examine(site: str | None) -> Iterator[Finding]:
 def _scheduler(flag: str | None) -> Finding:
     try:
         site = choose_site(flag, None, quiet=True)
-        if site.scheduler == "local":
+        if not scheduler_named(site.scheduler).has_queue:
             return Finding("scheduler", "note", "none in use: jobs run on this machine")
         require_scheduler(site)
         scheduler_named(site.scheduler).query(["1"])

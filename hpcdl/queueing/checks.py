@@ -11,14 +11,26 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.hostlist import expand_node_list
 from hpcdl.base.log import note, warn
+from hpcdl.base.paths import absolute
+from hpcdl.base.units import counted
 from hpcdl.config.urls import refuse_credentials
+from hpcdl.queueing.preflight import computes
 from hpcdl.runs.record import Job
-from hpcdl.runs.request import Request, check_word
-from hpcdl.schedulers.slurm import expand_node_list
+from hpcdl.runs.request import Request, check_word, parse_gpu_indices
+from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(API|ACCESS)_KEY")
+
+
+def checked(request: Request) -> Request:
+    """As it may be stored and put in a script. Every way to start or resume a run comes here."""
+    if request.stage_data:
+        overrides = [*request.overrides, "stage_data=true"]
+        request = replace(request, overrides=overrides, stage_data=False)
+    return with_absolute_paths(without_secrets(request))
 
 
 def with_absolute_paths(request: Request) -> Request:
@@ -33,7 +45,7 @@ def with_absolute_paths(request: Request) -> Request:
             or (name == "conda" and "/" not in text)
         ):
             continue
-        path = Path(os.path.abspath(Path(text).expanduser()))
+        path = absolute(Path(text).expanduser())
         needed = path / "bin" / "activate" if name == "venv" else path
         if not needed.exists():
             raise InputError(f"--{name} {text}: there is no {needed}. Check the path.")
@@ -114,6 +126,18 @@ def _check_syntax(script: Path, *, is_our_python: bool) -> None:
         warn(f"{message} (Unless its Python is newer than this one.)")
 
 
+def check_gpu_for_each_rank(job: Job) -> None:
+    """Ranks that share a GPU lose NCCL. A parameter server is not among `ranks_per_node`."""
+    ranks = job.resources.ranks_per_node
+    gpus = len(parse_gpu_indices(job.request.gpu) or []) or job.resources.gpus
+    waits = scheduler_named(job.site.scheduler).has_queue
+    if 0 < gpus < ranks and (job.training or (waits and computes(job))):
+        raise InputError(
+            f"{ranks} ranks per node cannot share {counted(gpus, 'GPU')}: each needs its own. "
+            f"Ask for {ranks} GPUs, or for {counted(gpus, 'rank')} per node."
+        )
+
+
 def check_modules(modules: list[str]) -> None:
     """A warning only: compute nodes may have other modules, and one may unlock the next."""
     test = 'type module >/dev/null 2>&1 || exit 0; module load "$@"'
@@ -129,7 +153,7 @@ def local_shortfall(job: Job) -> str | None:
     from hpcdl.launch.node.gpus import count_gpus
 
     resources = job.resources
-    if job.site.scheduler != "local" or job.request.hostfile:
+    if scheduler_named(job.site.scheduler).has_queue or job.request.hostfile:
         return None
     if resources.nodes > 1:
         return (

@@ -1,5 +1,7 @@
 """A rank's environment: where the launcher and the program it starts meet."""
 
+import json
+import math
 import os
 import time
 from contextlib import suppress
@@ -7,20 +9,22 @@ from dataclasses import dataclass
 
 RUN_DIR = "HPCDL_RUN_DIR"
 DEADLINE = "HPCDL_DEADLINE"  # Unix time at which the job is killed
+DEADLINE_FILE = "HPCDL_DEADLINE_FILE"  # FIRST:PATH, where it is kept once it has moved from FIRST
 GRACE = "HPCDL_GRACE"  # seconds before the deadline at which to stop, if the user chose them
 ATTEMPT = "HPCDL_ATTEMPT"
 ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
-GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all in CUDA_VISIBLE_DEVICES; 0 means the CPU
+GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all of them visible; 0 means the CPU
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
 SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
+LAUNCH_ID = "HPCDL_LAUNCH_ID"  # the same for all ranks that a scheduler's launcher started together
 
 ENGINES = ("auto", "horovod", "torch")
 
-# Rank, size, local rank and local size, by launcher. Slurm's batch shell has SLURM_PROCID
-# too, but only a step has SLURM_STEP_NUM_TASKS.
+POSITION = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # torchrun's, and ours
+# The same four, by launcher. hpcdl's commands translate those of a scheduler's own launcher.
 _LAUNCHER_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    POSITION,
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     (
         "OMPI_COMM_WORLD_RANK",
@@ -29,7 +33,6 @@ _LAUNCHER_VARIABLES = (
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
 
 
@@ -43,20 +46,36 @@ class Position:
 
 def launched_position() -> Position | None:
     """This process's place among the ranks, or None if no launcher started it."""
-    for names in _LAUNCHER_VARIABLES:
-        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
-        if rank.isdigit() and size.isdigit():
-            return Position(
-                int(rank),
-                int(size),
-                int(local_rank) if local_rank.isdigit() else 0,
-                int(local_size) if local_size.isdigit() else 1,
-            )
-    return None
+    return next(filter(None, map(position_in, _LAUNCHER_VARIABLES)), None)
 
 
-def deadline() -> float | None:
-    return _number(DEADLINE)
+def position_in(names: tuple[str, str, str, str]) -> Position | None:
+    rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
+    if not (rank.isdigit() and size.isdigit()):
+        return None
+    return Position(
+        int(rank),
+        int(size),
+        int(local_rank) if local_rank.isdigit() else 0,
+        int(local_size) if local_size.isdigit() else 1,
+    )
+
+
+_REREAD_SECONDS = 10.0  # every rank does, on a shared file system
+_kept: dict[str, tuple[float, float | None]] = {}  # by path: when it was read, and what it said
+
+
+def deadline(*, fresh: bool = False) -> float | None:
+    """It moves when the job is suspended, or its limit is changed."""
+    first, _, path = os.environ.get(DEADLINE_FILE, "").partition(":")
+    if not path or first != os.environ.get(DEADLINE, ""):  # the user has set another
+        return _number(DEADLINE)
+    read_at, known = _kept.get(path, (-math.inf, _number(DEADLINE)))
+    if fresh or time.monotonic() - read_at > _REREAD_SECONDS:
+        with suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
+            known = json.load(file)["deadline"]
+        _kept[path] = time.monotonic(), known
+    return known
 
 
 def grace_seconds() -> float | None:

@@ -1,25 +1,24 @@
 """What hpcdl needs from a scheduler, and how its commands are run."""
 
-import os
+import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.runs.attempts import State
+from hpcdl.base.timers import timers
+from hpcdl.rank.environment import Position
+from hpcdl.runs.attempts import Cause, State
+from hpcdl.schedulers import job_ids as ids
+from hpcdl.schedulers import variables
 from hpcdl.sites.profile import Site
 
-COMMAND_TIMEOUT_SECONDS = 120
-
-# A job that inherited these from the shell that submitted it would take them for its own.
-_NOT_INHERITED = (
-    *("CUDA_VISIBLE_DEVICES", "HPCDL_DEADLINE", "HPCDL_GRACE", "PE_HOSTFILE"),
-    *("SBATCH_ARRAY", "SLURM_ARRAY", "SLURM_CPU", "SLURM_JOB", "SLURM_MEM", "SLURM_STEP"),
-)
+_KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
 
 
 class SchedulerError(HpcdlError):
@@ -30,6 +29,21 @@ class SchedulerError(HpcdlError):
 class Host:
     name: str
     slots: int | None = None
+    gpus: int | None = None  # the job's, where the environment does not show them
+    user: str | None = None
+
+    @property
+    def login(self) -> str:
+        return f"{self.user}@{self.name}" if self.user else self.name
+
+
+@dataclass(frozen=True)
+class Walltime:
+    """A running job's limit, and what is known of how much of it is gone. In seconds."""
+
+    limit: float  # may be infinite
+    used: float = 0.0  # at least
+    started_at: float | None = None  # Unix time, where a suspension since then does not count
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class QueueEntry:
     state: State
     native_state: str
     reason: str = ""
+    is_stuck: bool = False  # it failed to start, and stays in the queue until someone acts
 
 
 @dataclass(frozen=True)
@@ -48,12 +63,41 @@ class RemoteStart:
     through_shell: bool = False  # the far side splits the arguments again
 
 
+@dataclass(frozen=True)
+class Stuck:
+    """What `why` says of a stuck job."""
+
+    cause: str
+    advice: str
+
+
 class Scheduler(ABC):
+    """Other packages ask it what it can do, and never which one it is."""
+
     name: ClassVar[str]
+    title: ClassVar[str]  # as people write it
     submit_program: ClassVar[str]
     directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
     mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
+    open_mpi_component: ClassVar[str | None] = None  # that reads this scheduler's allocation
+
+    has_queue: ClassVar[bool] = True
+    has_qos: ClassVar[bool] = False
+    has_least_walltime: ClassVar[bool] = False  # it can shorten a job in order to start it sooner
+    can_exclude_hosts: ClassVar[bool] = True
+    can_start_on_some_hosts: ClassVar[bool] = True  # of a job's, with `remote_starts`
+    grants_slots: ClassVar[bool] = False  # and not nodes, so they may fall on any number of hosts
+    books_job_resources_on_first_node: ClassVar[bool] = False
+    deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
+    harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
+
+    # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
+    id_shape: ClassVar[str] = r"(\d+)"
+    id_sentences: ClassVar[tuple[str, ...]] = ()
+
+    # For each cause, what the scheduler's logs and history say when it ends a job for that.
+    end_marks: ClassVar[Mapping[Cause, str]] = {}
 
     def location(self) -> Path | None:
         """The folder on PATH that holds this scheduler's commands."""
@@ -79,6 +123,22 @@ class Scheduler(ABC):
     def task_id(self, job_id: str, index: int) -> str:
         """The id of one element of an array, counting from 1."""
 
+    def array_id(self, task_id: str) -> str:
+        """The number of the array that an element belongs to."""
+        return re.split(r"\D", task_id)[0]
+
+    def sibling_id(self, task_id: str, index: int) -> str:
+        """Another element of the same array."""
+        return self.task_id(self.array_id(task_id), index)
+
+    def shown_id(self, job_id: str) -> str:
+        """As users type it, without whatever else `submit` put there to find the job again."""
+        return job_id
+
+    def dependency_id(self, job_id: str) -> str:
+        """What a job that is to wait for this one names."""
+        return self.shown_id(job_id)
+
     @abstractmethod
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         """Those of the jobs that the scheduler still lists, from one command."""
@@ -87,6 +147,13 @@ class Scheduler(ABC):
         """Why one job waits or how it ended, from slower commands; empty if they do not know."""
         return ""
 
+    def stuck(self, job_id: str) -> Stuck:
+        return Stuck("launch", "Fix that, then cancel and resume the run.")
+
+    def cause_in(self, evidence: str) -> Cause | None:
+        marks = [*_KERNEL_MARKS.items(), *self.end_marks.items()]
+        return next((cause for cause, mark in marks if re.search(mark, evidence)), None)
+
     @abstractmethod
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         """`force` is for a job that has a dead node."""
@@ -94,6 +161,36 @@ class Scheduler(ABC):
     @abstractmethod
     def allocation(self) -> list[Host] | None:
         """The hosts of the job that this process runs in, if it is one of this scheduler's."""
+
+    def own_job_id(self) -> str | None:
+        """That of the job that this process runs in, as `submit` or `task_id` would give it."""
+        return None
+
+    def task_position(self) -> Position | None:
+        """This process's place, if the scheduler's own launcher started it as one of its tasks."""
+        return None
+
+    def launch_id(self) -> str | None:
+        """The same for all tasks that one launcher started in this job, and for no others."""
+        return None
+
+    def granted_gpus(self, installed: int, request: str) -> list[str] | None:
+        """This job's GPUs on this node, where they are named in a way that no driver reads.
+
+        `installed` is how many cards can be seen, and `request` the site's directive for them.
+        """
+        return None
+
+    def walltime_command(self) -> list[str] | None:
+        """Asks for the present limit of the job that this process runs in."""
+        return None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        return None
+
+    def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
+        """For an mpirun that starts its daemons through this scheduler."""
+        return {}
 
     @abstractmethod
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
@@ -107,16 +204,37 @@ class Scheduler(ABC):
         """Site profile keys, from questioning the live scheduler."""
         return {}
 
+    def _submitted_id(self, reply: subprocess.CompletedProcess[str]) -> str:
+        """Where a wrapper's own words leave any doubt, the newest that the scheduler lists."""
+        said = f"{reply.stdout}\n{reply.stderr}"
+        announced = ids.announced_ids(said, self.id_sentences)
+        if len(set(announced)) == 1:  # even if the wrapper went on to fail
+            return announced[0]
+        bare = [] if reply.returncode else ids.bare_ids(reply.stdout, self.id_shape)
+        likely = announced or sorted(bare, key=lambda one: not one.isdigit())
+        guesses = {*likely, *ids.bare_ids(said, self.id_shape)}
+        if not reply.returncode:
+            guesses.update(ids.labelled_ids(said, self.id_shape))
+        if len(guesses) > 1 or (guesses and not likely):
+            with suppress(SchedulerError):
+                names = {name: one for one in guesses for name in (self.task_id(one, 1), one)}
+                if known := [names[name] for name in self.query(list(names)) if name in names]:
+                    return max(known, key=lambda one: (ids.number_of(one), len(one)))
+        if not likely:
+            raise SchedulerError(self._refusal(reply))
+        return likely[-1]
+
     def _send(
         self, options: list[str], site: Site, script: Path | str
     ) -> subprocess.CompletedProcess[str]:
         """Run the submit program on a script file, or on a script's text."""
         extra = [item.format(project=site.project) for item in site.submit_arguments]
         command = [self.submit_program, *options, *extra]
-        if isinstance(script, Path) and not site.submit_on_stdin:
-            return call([*command, str(script)], environment=job_environment())
         text = script.read_text(encoding="utf-8") if isinstance(script, Path) else script
-        return call(command, stdin=text, environment=job_environment())
+        environment = variables.for_new_job(text)
+        if isinstance(script, Path) and not site.submit_on_stdin:
+            return call([*command, str(script)], environment=environment)
+        return call(command, stdin=text, environment=environment)
 
     def _refusal(self, reply: subprocess.CompletedProcess[str]) -> str:
         said = " ".join(f"{reply.stdout} {reply.stderr}".split()) or f"exit {reply.returncode}"
@@ -126,10 +244,6 @@ class Scheduler(ABC):
         )
 
 
-def job_environment() -> dict[str, str]:
-    return {name: text for name, text in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-
-
 def call(
     command: Sequence[str], *, stdin: str = "", environment: dict[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
@@ -137,17 +251,17 @@ def call(
         return subprocess.run(
             command,
             input=stdin,
-            env=environment,
+            env=variables.for_command(command[0]) if environment is None else environment,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=COMMAND_TIMEOUT_SECONDS,
+            timeout=timers().scheduler_command,
         )
     except OSError as error:
         raise SchedulerError(f"cannot run {command[0]}: {error.strerror}.") from None
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as error:
         raise SchedulerError(
-            f"{command[0]} gave no answer in {COMMAND_TIMEOUT_SECONDS} s. Is the scheduler down?"
+            f"{command[0]} gave no answer in {error.timeout:g} s. Is the scheduler down?"
         ) from None
 
 
@@ -165,6 +279,6 @@ def merge_hosts(hosts: Iterable[Host]) -> list[Host]:
     merged: dict[str, Host] = {}
     for host in hosts:
         if earlier := merged.get(host.name):
-            host = Host(host.name, (earlier.slots or 1) + (host.slots or 1))
+            host = replace(earlier, slots=(earlier.slots or 1) + (host.slots or 1))
         merged[host.name] = host
     return list(merged.values())

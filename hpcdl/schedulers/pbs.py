@@ -4,17 +4,19 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hpcdl.runs.attempts import State
+from hpcdl.runs.attempts import Cause, State
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Walltime,
     call,
     output_of,
 )
@@ -27,24 +29,30 @@ _FORGOTTEN = ["Unknown Job Id", "Job has finished"]
 
 class Pbs(Scheduler):
     name = "pbs"
+    title = "PBS"
     submit_program = "qsub"
     directive_prefix = "#PBS"
     forbidden_in_paths = " ,:#$\"'\\"
     mpirun_remote_shell = "pbs_tmrsh"
+    open_mpi_component = "tm"
+    can_exclude_hosts = False
+    deletes_with_sigterm = True
+    has_least_walltime = True
+    id_shape = r"(\d+(?:\[\])?(?:\.[A-Za-z](?:[\w.-]*\w)?)?)"
+    end_marks: ClassVar[Mapping[Cause, str]] = {"walltime": "walltime"}
 
     def location(self) -> Path | None:
         folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
         return folder if folder and (folder / "pbsnodes").exists() else None
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send([], site, script)
-        found = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout)
-        if reply.returncode or not found:
-            raise SchedulerError(self._refusal(reply))
-        return str(found[-1])
+        return self._submitted_id(self._send([], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return job_id.replace("[]", f"[{index}]")
+
+    def sibling_id(self, task_id: str, index: int) -> str:
+        return re.sub(r"\[\d+\]", f"[{index}]", task_id)
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         # Not -x: it is an error where job history is off, which is the default.
@@ -69,6 +77,25 @@ class Pbs(Scheduler):
             return None
         cores = int(os.environ.get("NCPUS", 0)) or None  # the file counts MPI ranks, not cores
         return [Host(host.name, cores) for host in read_hostfile(Path(nodefile))]
+
+    def own_job_id(self) -> str | None:
+        return os.environ.get("PBS_JOBID")
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["qstat", "-f", job_id] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        clocks = re.findall(r"(?m)^ +(\w+)\.walltime = (\d+):(\d+):(\d+)", reply)
+        seconds = {key: 3600 * int(h) + 60 * int(m) + int(s) for key, h, m, s in clocks}
+        if not (start := re.search(r"(?m)^ +stime = (.*)", reply)) or not seconds.get(
+            "Resource_List"
+        ):
+            return None
+        started = time.mktime(time.strptime(start[1].strip()))
+        return Walltime(
+            seconds["Resource_List"], seconds.get("resources_used", 0), started
+        )  # used lags
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these

@@ -7,6 +7,7 @@ from typing import Any
 from hpcdl.base.bundled import bundled
 from hpcdl.base.documents import Document, read_yaml
 from hpcdl.base.errors import InputError, suggest
+from hpcdl.base.paths import absolute
 from hpcdl.sites.profile import Site
 
 # Sections that are merged key by key; any other value replaces the one beneath it.
@@ -42,7 +43,7 @@ def configured_site(flag: str | None = None) -> Path | None:
     """The profile that the flag, the environment or a config folder chooses, if any does."""
     if choice := flag or os.environ.get("HPCDL_SITE"):
         if Path(choice).expanduser().is_file():
-            return Path(choice).expanduser().absolute()
+            return absolute(Path(choice).expanduser())
         if choice in (sites := named_sites()):
             return sites[choice]
         raise InputError(
@@ -53,6 +54,11 @@ def configured_site(flag: str | None = None) -> Path | None:
     return next((path for path in files if path.is_file()), None)
 
 
+def scheduler_names() -> list[str]:
+    """Each scheduler has a template of its name."""
+    return sorted(path.stem for path in bundled("templates").glob("*.j2") if "." not in path.stem)
+
+
 def generic_site(scheduler: str) -> Path:
     return bundled("templates") / "sites" / f"{scheduler}.yaml"
 
@@ -60,7 +66,11 @@ def generic_site(scheduler: str) -> Path:
 def load_site(path: Path, discovered: dict[str, Any] | None = None) -> Site:
     """The generic profile, then what the live scheduler said, then the file's own keys."""
     own = read_yaml(path, "site profile")
-    generic = generic_site(own.to(Site).scheduler)
+    scheduler = own.to(Site).scheduler
+    if scheduler not in (known := scheduler_names()):
+        hint = suggest(scheduler, known)
+        raise InputError(f"{own.place('scheduler')}: scheduler cannot be '{scheduler}'. {hint}")
+    generic = generic_site(scheduler)
     layers = [own.values, discovered or {}]
     if path != generic:
         beneath = read_yaml(generic, "site profile").values

@@ -110,3 +110,4 @@ def test_ascii_does_not_pay_for_the_library():
 
 def test_ansi_codes_are_stripped():
     assert strip_ansi("\x1b[1;31mred\x1b[0m \x1b[?25l\x1b[2K\x1b[38:5:1m[ok]") == "red [ok]"
+    assert strip_ansi(b"\x1b[32m\xff\x1b[0m") == b"\xff"
