@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.files import write_text
+from hpcdl.base.files import make_folder, write_text
 from hpcdl.base.log import warn
 from hpcdl.dashboard import export
 from hpcdl.runs import catalog
@@ -39,7 +39,7 @@ def write_report(
     if tensorboard:
         export.write_events(found, tensorboard)
     if output:
-        export.make_folder(output.parent, "--output")
+        make_folder(output.parent, "--output")
         if output.suffix.lower() != ".csv":
             from hpcdl.dashboard.page import offline_page  # late: a table needs no numpy
 

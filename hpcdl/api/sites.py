@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
+from hpcdl.base.documents import dump_yaml
 from hpcdl.base.errors import InputError
 from hpcdl.base.files import write_text
 from hpcdl.runs.catalog import safe_name
@@ -34,7 +33,7 @@ def init_site(
     )
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --force to replace it, or choose another --output.")
-    text = _HEADER + yaml.safe_dump(discover_profile(scheduler), sort_keys=False)
+    text = _HEADER + dump_yaml(discover_profile(scheduler))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, text)
     return path

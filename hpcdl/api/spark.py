@@ -9,6 +9,7 @@ from typing import Any
 
 from hpcdl.api.outcome import Outcome
 from hpcdl.base.errors import InputError
+from hpcdl.base.files import make_folder
 from hpcdl.base.log import note
 from hpcdl.base.units import counted
 from hpcdl.launch.allocation import Slice, deadline_from_now
@@ -19,7 +20,6 @@ from hpcdl.launch.starters.spark_application import Application
 from hpcdl.queueing import checks, foreground
 from hpcdl.queueing.handover import require_idle
 from hpcdl.queueing.prepare import default_name
-from hpcdl.runs.catalog import make_folder
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host
 from hpcdl.schedulers.registry import LOCAL
@@ -74,7 +74,7 @@ def run_on_executors(request: Request, application: Application) -> Outcome:
     find_spark_submit()
     run = foreground.new_run_dir(request)
     require_idle(run)
-    make_folder(run.logs)
+    make_folder(run.logs, "--run-dir")
     note(f"Run directory: {run.path}")
     note(f"Asking {application.master} for {counted(application.num_executors, 'executor')}.")
     # As in a job script, so that `hpcdl` is found without activating its environment.

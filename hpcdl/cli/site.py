@@ -68,9 +68,9 @@ def show(name: str | None, site: str | None, as_json: bool) -> None:
       hpcdl site show sharc
     """
     import msgspec
-    import yaml
 
+    from hpcdl.base.documents import dump_yaml
     from hpcdl.schedulers.site_choice import choose_site
 
     values = msgspec.to_builtins(choose_site(name or site, None, quiet=True))
-    print(json.dumps(values) if as_json else yaml.safe_dump(values, sort_keys=False).rstrip())
+    print(json.dumps(values) if as_json else dump_yaml(values).rstrip())

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.secrets import without
+from hpcdl.base.text import strip_ansi
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.progress import duration, facts, progress_of
 from hpcdl.monitor.status import Status
@@ -24,7 +26,6 @@ from hpcdl.runs.summary import Summary
 
 LOG_BYTES = 32 << 10
 _LONGEST_SETTING = 200
-_ESCAPE_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def run_id(run: RunDir) -> str:
@@ -123,5 +124,5 @@ def _attempt(end: AttemptEnd, secrets: list[str]) -> dict[str, Any]:
 
 def _as_a_terminal_shows(log: str) -> str:
     """Without colour codes, and of a progress bar's many drawings only the last."""
-    lines = _ESCAPE_CODES.sub("", log).split("\n")
+    lines = strip_ansi(log).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines).rstrip()

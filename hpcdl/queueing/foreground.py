@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.files import make_folder
 from hpcdl.base.paths import working_folder
 from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
@@ -56,7 +57,7 @@ def new_run_dir(request: Request) -> RunDir:
 
 
 def open_run(run: RunDir, job: Job, part: Slice) -> leases.Lease:
-    catalog.make_folder(run.path)
+    make_folder(run.path, "--run-dir")
     lease = begin_attempt(run, part)  # before anything of a live run could be overwritten
     submissions.clear_for_new_start(run)
     write_job(run, job)

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.files import make_folder, write_text
 from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.lifecycle import Phase
@@ -136,7 +137,7 @@ def _chosen_folder(request: Request, prepared: Prepared) -> Iterator[RunDir]:
     scheduler = scheduler_named(prepared.jobs[0].site.scheduler)
     scheduler.check_path(catalog.run_dir_for(request.run_dir, prepared.name, reserve=False).path)
     folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=True)
-    is_new = not request.run_dir or catalog.make_folder(folder.path)
+    is_new = not request.run_dir or make_folder(folder.path, "--run-dir")
     if catalog.runs_in(folder.path) and (len(prepared.jobs) > 1 or not folder.exists()):
         raise InputError(f"{folder.path} already holds other runs. Choose another --run-dir.")
     try:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.files import make_folder
 from hpcdl.base.paths import absolute
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
@@ -31,7 +32,7 @@ def new_run_path(name: str, *, reserve: bool) -> Path:
     stem = f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         path = runs_folder() / (stem if number == 1 else f"{stem}-{number}")
-        if make_folder(path) if reserve else not path.exists():
+        if make_folder(path, "--run-dir") if reserve else not path.exists():
             break
     return path
 
@@ -41,19 +42,6 @@ def run_dir_for(chosen: str | None, name: str, *, reserve: bool) -> RunDir:
     if chosen:
         return RunDir(_as_first_named(Path(chosen).expanduser()))
     return RunDir(new_run_path(name, reserve=reserve))
-
-
-def make_folder(path: Path) -> bool:
-    """False if it was there already."""
-    try:
-        path.mkdir(parents=True)
-    except OSError as error:
-        if not path.is_dir():
-            raise InputError(
-                f"cannot create {path}: {error.strerror}. Choose another place with --run-dir."
-            ) from None
-        return False
-    return True
 
 
 def remember(run: RunDir) -> None:

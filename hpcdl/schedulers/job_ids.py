@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+from hpcdl.base.text import strip_ansi
+
 _LABEL = r"(?i:job[ _-]?(?:id|number)?|\bid)[ :=#<]+(?:is )?|(?:: |\.\.\. ?)"
 
 
@@ -29,4 +30,4 @@ def number_of(job_id: str) -> int:
 
 
 def _plain(said: str) -> str:
-    return _COLOUR.sub("", said).replace("\r", "\n")
+    return strip_ansi(said).replace("\r", "\n")

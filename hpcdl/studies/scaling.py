@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
+from hpcdl.base.files import make_folder
 from hpcdl.base.log import note, warn
 from hpcdl.base.paths import absolute
 from hpcdl.base.units import counted
@@ -188,7 +189,7 @@ def _job(study: Study, point: Point, folder: Path, request: Request) -> Request:
 @contextmanager
 def _new_folder(study: Study, request: Request) -> Iterator[Path]:
     folder = foreground.new_run_dir(request).path
-    is_new = catalog.make_folder(folder) or not request.run_dir
+    is_new = make_folder(folder, "--run-dir") or not request.run_dir
     if any(folder.iterdir()):
         raise InputError(
             f"{folder} is not empty. Choose another --run-dir; `hpcdl scale DIR` reads a study."

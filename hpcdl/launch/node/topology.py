@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hpcdl.base.errors import InputError
+from hpcdl.base.text import strip_ansi
 from hpcdl.launch.node.cpus import parse_cpu_list
 
 MAX_GPUS = 128
@@ -72,7 +73,7 @@ class Topology:
 
 def parse_topology(text: str, source: str) -> Topology:
     """Reads the rows alone: the header's cells can run together."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", text)
+    plain = strip_ansi(text)
     rows = [line.split() for line in plain.splitlines() if re.match(r"\s*GPU\d+\s", line)]
     rows = [row[1:] for row in rows if "X" in row]
     is_link = re.compile(rf"X|NV\d{{1,3}}|{'|'.join(_PCIE_SCORES)}|N/A").fullmatch

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hpcdl.base.log import note
+from hpcdl.base.text import strip_ansi
 from hpcdl.launch.console import Console
 from hpcdl.launch.supervisor.spool import Spool
 from hpcdl.runs.directory import RunDir
@@ -15,7 +16,6 @@ from hpcdl.runs.directory import RunDir
 TAIL_LINES = 200
 MAX_LINE_BYTES = 1 << 20
 _NOTE = "note"  # in place of a stream
-_ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Output:
@@ -73,7 +73,7 @@ class Output:
                 file.close()
 
     def _write(self, rank: int, stream: str, lines: list[bytes]) -> None:
-        lines = [_ESCAPES.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
+        lines = [strip_ansi(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
         if stream == "stderr":
             self.tails[rank].extend(line[:2000].decode(errors="replace") for line in lines)
         prefix = b"[before] " if rank < 0 else b"[rank %d] " % rank
