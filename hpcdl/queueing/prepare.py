@@ -48,7 +48,7 @@ class Prepared:
 
 
 def prepare(request: Request) -> Prepared:
-    site = choose_site(request.site, request.scheduler)
+    site = choose_site(request.site, request.scheduler, directives=request.directives)
     request = checks.checked(_with_ranks_per_node(_with_default_work(request)))
     if request.hostfile:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))

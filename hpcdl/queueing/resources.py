@@ -4,12 +4,13 @@ from hpcdl.runs.record import Resources
 from hpcdl.schedulers.registry import scheduler_named
 import math
 
-from msgspec import Struct
-
 from hpcdl.base.errors import InputError, suggest
-from hpcdl.base.units import counted, format_clock, format_mib, parse_mib, parse_seconds
+from hpcdl.base.units import counted, format_mib, parse_mib, parse_seconds
+from hpcdl.queueing.limits import check_limits, check_options
+from hpcdl.queueing.node_share import choose_share
 from hpcdl.runs.request import Request, check_word, parse_gpu_indices
-from hpcdl.sites.profile import QueueLimits, Site
+from hpcdl.sites.kinds import kinds_in
+from hpcdl.sites.profile import Site
 
 
 def resolve_resources(request: Request, site: Site) -> Resources:
@@ -33,9 +34,9 @@ def resolve_resources(request: Request, site: Site) -> Resources:
     )
     for key in ("queue", "project", "qos"):
         check_word(f"the {key} of site {site.name}", getattr(found, key))
-    _choose_cores(found, request, site)
-    _check_limits(found, site)
-    _check_options(found, request, site)
+    choose_share(found, request, site)
+    check_limits(found, site)
+    check_options(found, request, site)
     if scheduler_named(site.scheduler).has_queue:
         found.node_request = _node_request(found, site)
         found.gpu_request = _gpu_request(found, site, request.gpu_type) if gpus else ""
@@ -48,86 +49,6 @@ def _default_queue(request: Request, site: Site, gpus: int) -> str | None:
     return by_type or (site.gpus.queue if gpus else None) or site.queue
 
 
-def _choose_cores(found: Resources, request: Request, site: Site) -> None:
-    scheduler = scheduler_named(site.scheduler)
-    if request.cores or not scheduler.has_queue:
-        found.cores = request.cores or None
-    elif request.cpu or request.cores == 0 or site.nodes.whole:
-        found.cores = site.nodes.cores
-        if found.cores is None and scheduler.grants_slots and not site.nodes.whole:
-            found.cores = found.ranks_per_node
-            found.notes.append(
-                f"site {site.name} does not say how many cores a node has, so this asks for one "
-                "per rank. Give --cores, or write a profile with `hpcdl site init`."
-            )
-        found.exclusive |= found.cores is None and not site.nodes.whole
-    elif found.gpus and site.gpus.cores_per_gpu:
-        wanted = max(found.gpus * site.gpus.cores_per_gpu, found.ranks_per_node)
-        found.cores = min(wanted, site.nodes.cores or wanted)
-    else:  # where GPUs are charged by the slot, one slot asks for exactly as many as are wanted
-        found.cores = 1 if found.gpus and site.gpus.scope == "slot" else found.ranks_per_node
-        if found.cores < found.ranks_per_node:
-            found.notes.append(
-                f"a node's {found.ranks_per_node} ranks share one core, which may starve the GPUs. "
-                f"--cores {found.ranks_per_node} gives each its own."
-            )
-
-
-def _check_limits(found: Resources, site: Site) -> None:
-    limits = site.queues.get(found.queue or "", QueueLimits())
-    names = (found.queue or "").split(",")
-    if site.queues and found.queue and "*" not in found.queue:
-        for name in (name.partition("@")[0] for name in names):
-            if name not in site.queues:
-                raise InputError(
-                    f"site {site.name} has no queue {name!r}. {suggest(name, site.queues)}"
-                )
-    place = f"queue {found.queue}" if found.queue in site.queues else f"site {site.name}"
-    memory = limits.memory or site.nodes.memory
-    gpus = site.nodes.gpus if limits.gpus is None else limits.gpus
-    for flag, asked, most, show in (
-        ("--nodes", found.nodes, limits.max_nodes or site.nodes.count, str),
-        ("--cores", found.cores, limits.cores or site.nodes.cores, str),
-        ("--gpus", found.gpus, gpus, str),
-        ("--mem", found.memory_mib, memory and parse_mib(memory, place), format_mib),
-        (
-            "--time",
-            found.seconds,
-            limits.max_time and parse_seconds(limits.max_time, place),
-            format_clock,
-        ),
-    ):
-        if asked and isinstance(most, int) and asked > most:
-            each = "" if flag in ("--nodes", "--time") else " per node"
-            raise InputError(
-                f"{flag} {show(asked)} could never start: {place} allows at most {show(most)}"
-                f"{each}. Ask for less, or choose another --queue."
-            )
-    if found.nodes < limits.min_nodes:
-        raise InputError(
-            f"--nodes {found.nodes} could never start: {place} takes jobs of at least "
-            f"{limits.min_nodes} nodes. Ask for more, or choose another --queue."
-        )
-
-
-def _check_options(found: Resources, request: Request, site: Site) -> None:
-    scheduler = scheduler_named(site.scheduler)
-    if not scheduler.has_queue:
-        return
-    for flag, is_unavailable in (
-        ("--qos", found.qos and not scheduler.has_qos),
-        ("--exclusive", request.exclusive and not (site.exclusive_request or site.nodes.whole)),
-        ("--exclude", request.exclude and not scheduler.can_exclude_hosts),
-    ):
-        if is_unavailable:
-            raise InputError(
-                f"site {site.name} ({site.scheduler}) has no way to say {flag}. "
-                "Leave it out, or give the site's own option with --directive."
-            )
-    if not found.project and any("{project}" in word for word in site.submit_arguments):
-        raise InputError(f"site {site.name} needs a project. Give --project.")
-
-
 def _node_request(found: Resources, site: Site) -> str:
     cores, template, pe = found.cores or 1, site.nodes.request, ""
     if "{pe}" in template:
@@ -138,7 +59,7 @@ def _node_request(found: Resources, site: Site) -> str:
 
 
 def _parallel_environment(found: Resources, site: Site, cores: int) -> str:
-    fills_nodes = cores == site.nodes.cores
+    fills_nodes = cores in [kind.cores for kind in kinds_in(site, found.queue)]
     preferences: list[str | int] = ["one-node", cores, "fill-up"]
     if found.nodes > 1:
         preferences = [cores, *(["fill-up"] * fills_nodes), "round-robin", "fill-up"]
@@ -186,18 +107,29 @@ def _gpu_request(found: Resources, site: Site, gpu_type: str | None) -> str:
 def _memory_request(found: Resources, site: Site) -> str:
     dialect, cores = site.memory, found.cores or 1
     if found.memory_mib is None:
-        return ""
+        return dialect.whole_request if found.exclusive and not found.cores else ""
     if dialect.scope == "implied" or not dialect.request:
         found.notes.append(f"--mem has no effect at site {site.name}: it comes with the node.")
         return ""
     mib = _scaled(found, site, found.memory_mib, dialect.scope, "memory")
     if dialect.scope == "slot" and cores > 1:
-        mib = mib // cores if site.nodes.memory == format_mib(mib) else math.ceil(mib / cores)
+        fills_node = format_mib(mib) in [kind.memory for kind in kinds_in(site, found.queue)]
+        mib = mib // cores if fills_node else math.ceil(mib / cores)
         found.notes.append(
             f"memory is charged per slot: {format_mib(mib)} x {cores} slots = "
             f"{format_mib(mib * cores)} per node."
         )
-    return dialect.request.format(size=format_mib(mib))
+    if found.gpus and "h_vmem" in dialect.request:
+        found.notes.append(
+            "h_vmem limits address space, of which CUDA maps far more than it uses. If the job "
+            "runs out of memory as it starts, raise --mem or leave it out."
+        )
+    sizes = {"size": mib, "total": found.memory_mib * found.nodes}
+    return dialect.request.format_map({key: _size(n, dialect.unit) for key, n in sizes.items()})
+
+
+def _size(mib: int, unit: str | None) -> str:
+    return str(math.ceil(mib / parse_mib(unit, "memory.unit"))) if unit else format_mib(mib)
 
 
 def _scaled(found: Resources, site: Site, per_node: int, scope: str, what: str) -> int:

@@ -3,6 +3,7 @@
 from hpcdl.queueing.launch_flags import command_line, launch_flags
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from hpcdl.launch.environment import KMP_AFFINITY
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
+from hpcdl.runs.submissions import spared_jobs
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
 
@@ -29,7 +31,8 @@ def render_script(
     import jinja2
 
     site, request, resources = job.site, job.request, job.resources
-    prefix = scheduler_named(site.scheduler).directive_prefix
+    scheduler = scheduler_named(site.scheduler)
+    prefix = scheduler.directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
     context: dict[str, Any] = {
         "job": job,
@@ -43,6 +46,8 @@ def render_script(
         "rerunnable": job.is_resumable or request.retries > 0,
         "extra_directives": [f"{prefix} {line}" for line in extra],
         "after": after_job_ids,
+        "spared": [scheduler.dependency_id(one) for ids in spared_jobs(request.after) for one in ids],
+        "umask": f"{_umask():03o}",
         "array": array,
         "modules": [
             *site.modules,
@@ -84,7 +89,15 @@ def render_script(
         line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise InputError(f"{source}{line}: cannot render the template: {error}.") from None
     dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
-    return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+    text = "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+    return scheduler.in_dialect(text, site)
+
+
+def _umask() -> int:
+    """Read, not set and put back: another thread may be making a file."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+    return 0o022
 
 
 def _conda_base() -> str | None:

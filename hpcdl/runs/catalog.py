@@ -1,6 +1,6 @@
 """Where run directories are made, and how a user's word for one is looked up."""
 
-from hpcdl.runs.summary import read_summary
+from hpcdl.runs.summary import read_summary, sweep_name
 import itertools
 import os
 import re
@@ -119,9 +119,10 @@ def find_run(word: str) -> RunDir:
 def _names(run: RunDir) -> set[str]:
     names = {run.path.name}
     with suppress(HpcdlError):  # one damaged run must not hide the others
-        names.add(read_summary(run).name)
+        summary = read_summary(run)
+        names |= {summary.name, sweep_name(summary.name, summary.sweep)}
         if submission := read_submission(run):
-            for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
+            for job_id in [*submission.job_ids, *submission.earlier_job_ids]:
                 names |= {job_id, re.split(r"\D", job_id)[0]}  # and its bare number
     return names
 

@@ -1,8 +1,11 @@
 """Which scheduler job is working on a run, and whether the user has called it off."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
+from hpcdl.runs.attempts import read_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_typed, write_json
 from hpcdl.runs.leases import attempts_started
@@ -16,6 +19,14 @@ class Submission:
     counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
     earlier_job_ids: list[str] = field(default_factory=list)
     submitted_at: float = field(default_factory=time.time)
+    # Jobs queued ahead, each with the job that it would continue. One with None would begin the
+    # run in place of `job_id`, because it waits for another of an --after run's jobs.
+    spare_jobs: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def job_ids(self) -> list[str]:
+        """Every job that may yet work on the run."""
+        return list(dict.fromkeys(filter(None, [self.job_id, *self.spare_jobs])))
 
 
 def read_submission(run: RunDir) -> Submission | None:
@@ -44,6 +55,28 @@ def begin_submission(
     )
     write_submission(run, submission)
     return submission
+
+
+def due_spares(run: RunDir, submission: Submission) -> list[str]:
+    """The spare jobs that would take the run over if they started now."""
+    if not submission.spare_jobs or is_cancelled(run) or setup_failure(run) is not None:
+        return []
+    predecessor = None
+    if (attempt := attempts_started(run)) >= submission.first_attempt:
+        end, predecessor = read_end(run, attempt), submission.job_id
+        if not (end and end.continued):
+            return []
+    return [
+        job_id
+        for job_id, after in submission.spare_jobs.items()
+        if after == predecessor and job_id != submission.job_id
+    ]
+
+
+def spared_jobs(folders: Iterable[str]) -> list[list[str]]:
+    """For each of those runs that has spare jobs, all its jobs: any of them may complete it."""
+    found = (read_submission(RunDir(Path(folder))) for folder in folders)
+    return [submission.job_ids for submission in found if submission and submission.spare_jobs]
 
 
 def mark_cancelled(run: RunDir) -> None:

@@ -3,6 +3,7 @@
 Every field is one of `Job`'s, by the same name.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -44,6 +45,11 @@ class Summary(Struct, kw_only=True):
     training: TrainingSummary | None = None
     sweep: dict[str, str] = {}
     created_at: float = 0.0
+
+
+def sweep_name(run_name: str, point: Mapping[str, str]) -> str:
+    """A sweep's runs are named after it, and their values."""
+    return run_name.removesuffix("".join(f" {key}={value}" for key, value in point.items()))
 
 
 def read_summary(run: RunDir) -> Summary:

@@ -20,6 +20,12 @@ from hpcdl.sites.profile import Site
 _NOT_INHERITED = ("CUDA_VISIBLE_DEVICES", "HPCDL_DEADLINE", "HPCDL_GRACE")
 _KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
 
+# For a scheduler that cleans up after a task as soon as it ends, as a detaching daemon seems to.
+ATTACHED_MPI_DAEMONS = {
+    "OMPI_MCA_orte_leave_session_attached": "1",
+    "PRTE_MCA_prte_leave_session_attached": "1",
+}
+
 
 class SchedulerError(HpcdlError):
     """A scheduler command failed, or its reply made no sense."""
@@ -64,7 +70,6 @@ class Scheduler(ABC):
     submit_program: ClassVar[str]
     directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
-    mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
     open_mpi_component: ClassVar[str | None] = None  # that reads this scheduler's allocation
 
     has_queue: ClassVar[bool] = True
@@ -75,6 +80,10 @@ class Scheduler(ABC):
     books_job_resources_on_first_node: ClassVar[bool] = False
     deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
     harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
+    exclusive_grants_cores: ClassVar[bool] = False  # all of the node's, however few were asked for
+    priorities: ClassVar[range] = range(-(2**31), 2**31)
+    raising_priority_needs_rights: ClassVar[bool] = False
+    other_cluster_mark: ClassVar[str | None] = None  # in a directive that sends the job there
 
     # The beginnings of variables' names.
     job_variables: ClassVar[tuple[str, ...]] = ()  # which a new job must not inherit
@@ -82,6 +91,11 @@ class Scheduler(ABC):
 
     # For each cause, what the scheduler's logs and history say when it ends a job for that.
     end_marks: ClassVar[Mapping[Cause, str]] = {}
+
+    @property
+    def mpirun_remote_shell(self) -> str | None:
+        """A program that is called as rsh is, where an MPI would otherwise use ssh."""
+        return None
 
     def location(self) -> Path | None:
         """The folder on PATH that holds this scheduler's commands."""
@@ -96,12 +110,20 @@ class Scheduler(ABC):
                     f"{character!r} in it. Choose another place with --run-dir."
                 )
 
+    def in_dialect(self, script: str, site: Site) -> str:
+        """A rendered script, with what no template can do for this site."""
+        return script
+
     def verify(self, script: str, site: Site) -> None:  # noqa: B027
         """Raise InputError if the scheduler's own dry run says that the job could never start."""
 
     @abstractmethod
     def submit(self, script: Path, site: Site) -> str:
         """Queue the script and return the job id."""
+
+    def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
+        """Queue a job that the scheduler deletes if that other one exits 0."""
+        raise SchedulerError(f"{self.title} needs no spare jobs. Set spare_jobs to 0.")
 
     @abstractmethod
     def task_id(self, job_id: str, index: int) -> str:
@@ -174,6 +196,14 @@ class Scheduler(ABC):
         """Site profile keys, from questioning the live scheduler."""
         return {}
 
+    def discover_dialect(self) -> dict[str, Any]:
+        """Those that are asked for even where there is a profile, since no job runs without."""
+        return {}
+
+    def first_profile(self) -> dict[str, Any]:
+        """What `site init` writes."""
+        return self.discover()
+
     def _send(
         self, options: list[str], site: Site, script: Path | str
     ) -> subprocess.CompletedProcess[str]:
@@ -225,6 +255,14 @@ def output_of(command: Sequence[str], *, tolerating: Sequence[str] = ()) -> str:
     if reply.returncode and not any(text in said for text in tolerating):
         raise SchedulerError(f"{command[0]} failed: {said[:500] or reply.returncode}")
     return reply.stdout
+
+
+def call_for_each(command: Sequence[str], *, tolerating: str) -> None:
+    """For a command that complains of each job on a line. One harmless line excuses no other."""
+    reply = call(command)
+    lines = reply.stderr.strip().splitlines() or [f"exit {reply.returncode}"]
+    if reply.returncode and (errors := [line for line in lines if not re.search(tolerating, line)]):
+        raise SchedulerError(f"{command[0]} failed: {' '.join(errors)[:500]}")
 
 
 def merge_hosts(hosts: Iterable[Host]) -> list[Host]:

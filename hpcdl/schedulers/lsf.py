@@ -1,40 +1,30 @@
-"""IBM Spectrum LSF 10.1, from its documentation."""
+"""IBM Spectrum LSF 10.1, from its documentation, and its open relative volclava."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-from hpcdl.runs.attempts import Cause
-import json
 import os
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hpcdl.runs.attempts import State
+from hpcdl.runs.attempts import Cause
+from hpcdl.schedulers import lsf_discovery, lsf_replies
 from hpcdl.schedulers.base import (
+    ATTACHED_MPI_DAEMONS,
     Host,
     QueueEntry,
     RemoteStart,
     Scheduler,
     SchedulerError,
     call,
+    call_for_each,
     merge_hosts,
-    output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
 
-_STATES: dict[str, State] = {
-    "PEND": "pending",
-    "PSUSP": "pending",
-    "WAIT": "pending",
-    "PROV": "pending",
-    "RUN": "running",
-    "USUSP": "running",
-    "SSUSP": "running",
-    "DONE": "completed",
-    "EXIT": "failed",
-}
+_ALREADY_OVER = ("already finished|No matching job")
+_REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 
 class Lsf(Scheduler):
@@ -43,13 +33,21 @@ class Lsf(Scheduler):
     submit_program = "bsub"
     directive_prefix = "#BSUB"
     forbidden_in_paths = "\"'\\%$`"
-    mpirun_remote_shell = "blaunch"
     open_mpi_component = "lsf"
+    priorities = range(1, 2**31)
+    other_cluster_mark = "-clusters"
     node_variables = ("JSM_",)
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
     }
+
+    @property
+    def mpirun_remote_shell(self) -> str:
+        return "blaunch" if _has_blaunch() else str(Path(__file__).with_name("lsf_rsh"))
+
+    def in_dialect(self, script: str, site: Site) -> str:
+        return with_one_requirement(script) if site.dialect == "lava" else script
 
     def submit(self, script: Path, site: Site) -> str:
         reply = self._send([], site, script)
@@ -62,34 +60,22 @@ class Lsf(Scheduler):
         return f"{job_id}[{index}]"
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
-        fields = "jobid jobindex stat exit_code exit_reason pend_reason"
-        numbers = dict.fromkeys(job_id.partition("[")[0] for job_id in job_ids)
-        reply = call(["bjobs", "-o", fields, "-json", *numbers])
-        try:
-            records = json.loads(reply.stdout[reply.stdout.index("{") :])["RECORDS"]
-        except (ValueError, KeyError):
-            raise SchedulerError(f"bjobs failed: {reply.stderr or reply.stdout}") from None
-        entries = {}
-        for record in records:
-            if "ERROR" in record:
-                continue
-            job_id, index = record["JOBID"], record.get("JOBINDEX")
-            reason = record.get("EXIT_REASON") or record.get("PEND_REASON") or ""
-            state = _state(record["STAT"], reason)
-            job_id = f"{job_id}[{index}]" if index and index != "0" else job_id
-            entries[job_id] = QueueEntry(state, record["STAT"], reason)
-        return entries
+        numbers = list(dict.fromkeys(job_id.partition("[")[0] for job_id in job_ids))
+        reply = call(["bjobs", "-o", lsf_replies.JSON_FIELDS, "-json", *numbers])
+        if not lsf_replies.lacks_json(reply.stderr):
+            return lsf_replies.json_entries(numbers, reply.stdout, reply.stderr)
+        reply = call(["bjobs", "-w", *numbers])
+        return lsf_replies.table_entries(numbers, reply.stdout, reply.stderr)
 
     def explain(self, job_id: str) -> str:
+        if waiting := lsf_replies.pending_reasons(call(["bjobs", "-p", job_id]).stdout):
+            return waiting
         history = re.sub(r"\n {8,}", "", call(["bhist", "-l", job_id]).stdout)  # wraps mid-word
         reasons = re.findall(r"TERM_\w+[^;\n]*", history)
         return str(reasons[-1]) if reasons else ""
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        output_of(
-            ["bkill", *(["-r"] if force else []), *job_ids],
-            tolerating=["already finished", "No matching job"],
-        )
+        call_for_each(["bkill", *(["-r"] if force else []), *job_ids], tolerating=_ALREADY_OVER)
 
     def allocation(self) -> list[Host] | None:
         # LSB_HOSTS comes last: LSF leaves it out of large jobs.
@@ -104,26 +90,36 @@ class Lsf(Scheduler):
         job_id, index = os.environ.get("LSB_JOBID"), int(os.environ.get("LSB_JOBINDEX") or 0)
         return self.task_id(job_id, index) if job_id and index else job_id
 
+    def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
+        return dict(ATTACHED_MPI_DAEMONS)
+
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
-        return [RemoteStart(["blaunch", hosts[index].name], str(index)) for index in remote]
+        shell = self.mpirun_remote_shell
+        return [RemoteStart([shell, hosts[index].name], str(index), True) for index in remote]
 
     def discover(self) -> dict[str, Any]:
-        queues = output_of(["bqueues", "-noheader", "-o", "queue_name"]).split()
-        slots = output_of(["bhosts", "-noheader", "-o", "max"]).split()
-        sizes = [int(size) for size in slots if size.isdigit() and int(size)]
-        return {
-            "queues": {name: {} for name in queues},
-            "nodes": {
-                "count": len(sizes) or None,
-                "cores": sizes[0] if len(set(sizes)) == 1 else None,
-            },
-        }
+        return lsf_discovery.discover()
+
+    def discover_dialect(self) -> dict[str, Any]:
+        return lsf_discovery.discover_dialect()
 
 
-def _state(native: str, reason: str) -> State:
-    """Cancelled and timed-out jobs are both EXIT: only the reason tells them apart."""
-    if native == "EXIT" and re.search("TERM_RUNLIMIT|run time limit", reason):
-        return "timeout"
-    if native == "EXIT" and re.search("TERM_(FORCE_)?(OWNER|ADMIN)|killed by (owner|root)", reason):
-        return "cancelled"
-    return _STATES.get(native, "unknown")
+def with_one_requirement(script: str) -> str:
+    """Every -R of the directives joined into one, with each of its sections once."""
+    lines, sections = script.split("\n"), dict[str, list[str]]()
+    directives = [number for number, line in enumerate(lines) if line.startswith("#BSUB")]
+    for number in directives:
+        for text in map("".join, _REQUIREMENT.findall(lines[number])):
+            for name, body, bare in re.findall(r"(\w+)\[([^]]*)\]|(\S+(?: +[^[ ]+(?= |$))*)", text):
+                sections.setdefault(name or "select", []).append(body or bare)
+        lines[number] = _REQUIREMENT.sub("", lines[number])
+    if len(selections := sections.get("select", [])) > 1:
+        sections["select"] = [" && ".join(f"({text})" for text in selections)]
+    if sections:
+        joined = " ".join(f"{name}[{':'.join(bodies)}]" for name, bodies in sections.items())
+        lines.insert(directives[-1] + 1, f'#BSUB -R "{joined}"')
+    return "\n".join(line for line in lines if line != "#BSUB")
+
+
+def _has_blaunch() -> bool:
+    return bool(shutil.which("blaunch") or not shutil.which("lsrun"))

@@ -1,31 +1,19 @@
-"""PBS Pro and OpenPBS, from their documentation. Torque is a different dialect."""
+"""OpenPBS and PBS Pro. Torque is a different dialect."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-from hpcdl.runs.attempts import Cause
-import json
 import os
 import re
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from hpcdl.runs.attempts import State
-from hpcdl.schedulers.base import (
-    Host,
-    QueueEntry,
-    RemoteStart,
-    Scheduler,
-    SchedulerError,
-    call,
-    output_of,
-)
+from hpcdl.runs.attempts import Cause
+from hpcdl.schedulers import pbs_discovery, pbs_replies
+from hpcdl.schedulers.base import ATTACHED_MPI_DAEMONS, Host, QueueEntry, RemoteStart, Scheduler, SchedulerError, call, call_for_each
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
 
-_KILLED_AT_WALLTIME = -29
-_FORGOTTEN = ["Unknown Job Id", "Job has finished"]
+_ALREADY_OVER = ("Unknown Job Id|Job has finished|finished array subjob")
 
 
 class Pbs(Scheduler):
@@ -34,19 +22,38 @@ class Pbs(Scheduler):
     submit_program = "qsub"
     directive_prefix = "#PBS"
     forbidden_in_paths = " ,:#$\"'\\"
-    mpirun_remote_shell = "pbs_tmrsh"
     open_mpi_component = "tm"
     can_exclude_hosts = False
     deletes_with_sigterm = True
+    priorities = range(-1024, 1024)
+    other_cluster_mark = r"-q\s*\S*@"
     node_variables = ("PBS_NODENUM",)
-    end_marks: ClassVar[Mapping[Cause, str]] = {"walltime": "walltime"}
+    end_marks: ClassVar[Mapping[Cause, str]] = {
+        "out_of_memory": r"job killed: v?mem ",
+        "walltime": "walltime",
+    }
+
+    @property
+    def mpirun_remote_shell(self) -> str:
+        return str(Path(__file__).with_name("pbs_rsh"))
 
     def location(self) -> Path | None:
         folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
         return folder if folder and (folder / "pbsnodes").exists() else None
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send([], site, script)
+        return self._submit([], site, script)
+
+    def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
+        # Most spare jobs are deleted unused, and by default PBS would mail about each.
+        options = ["-m", "e" if re.search(r"(?m)^#PBS -m \w*e", script) else "n"]
+        if after_failure_of:
+            script = re.sub(r"(?m)^#PBS -W depend=.*\n", "", script)
+            options += ["-W", f"depend=afternotok:{after_failure_of}"]
+        return self._submit(options, site, script)
+
+    def _submit(self, options: list[str], site: Site, script: Path | str) -> str:
+        reply = self._send(options, site, script)
         found = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout)
         if reply.returncode or not found:
             raise SchedulerError(self._refusal(reply))
@@ -58,32 +65,44 @@ class Pbs(Scheduler):
     def sibling_id(self, task_id: str, index: int) -> str:
         return re.sub(r"\[\d+\]", f"[{index}]", task_id)
 
+    def dependency_id(self, job_id: str) -> str:
+        return re.sub(r"\[\d+\]", "[]", job_id)  # it holds on whole arrays only
+
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
-        # Not -x: it is an error where job history is off, which is the default.
-        reply = call(["qstat", "-f", "-F", "json", *job_ids])
-        if not reply.stdout.strip() and any(text in reply.stderr for text in _FORGOTTEN):
-            return {}
-        return {
-            job_id: QueueEntry(_state(job), job["job_state"], job.get("comment", ""))
-            for job_id, job in _parse(reply).get("Jobs", {}).items()
-        }
+        # Not -x, which needs job history; nor -F json, with which some versions list one job only.
+        reply = call(["qstat", "-f", *job_ids])
+        return pbs_replies.queue_entries(job_ids, reply.stdout, reply.stderr)
 
     def explain(self, job_id: str) -> str:
-        reply = call(["qstat", "-x", "-f", "-F", "json", job_id])
-        job = {} if reply.returncode else _parse(reply).get("Jobs", {}).get(job_id, {})
-        return "exceeded walltime" if job and _state(job) == "timeout" else job.get("comment", "")
+        job = self._details(job_id, "-x")
+        if "job_state" in job and pbs_replies.state_of(job) == "timeout":
+            return "exceeded walltime"
+        return job.get("comment", "")
+
+    def _details(self, job_id: str, *options: str) -> pbs_replies.Record:
+        listed = pbs_replies.jobs(call(["qstat", *options, "-f", job_id]).stdout)
+        return listed.get(pbs_replies.without_server(job_id), {})
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        output_of(["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_FORGOTTEN)
+        call_for_each(["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_ALREADY_OVER)
 
     def allocation(self) -> list[Host] | None:
         if not (nodefile := os.environ.get("PBS_NODEFILE")):
             return None
-        cores = int(os.environ.get("NCPUS", 0)) or None  # the file counts MPI ranks, not cores
-        return [Host(host.name, cores) for host in read_hostfile(Path(nodefile))]
+        # The file counts MPI ranks, and NCPUS one chunk. Only the server knows a host's chunks.
+        hosts, chunk = read_hostfile(Path(nodefile)), int(os.environ.get("NCPUS", 0)) or None
+        exec_host = ""
+        if any(host.slots for host in hosts) and (job_id := self.own_job_id()):
+            with suppress(SchedulerError):
+                exec_host = self._details(job_id).get("exec_host", "")
+        cores = pbs_replies.cores_by_host(exec_host)
+        return [Host(host.name, cores[host.name.partition(".")[0]] or chunk) for host in hosts]
 
     def own_job_id(self) -> str | None:
         return os.environ.get("PBS_JOBID")
+
+    def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
+        return dict(ATTACHED_MPI_DAEMONS)
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these
@@ -93,40 +112,7 @@ class Pbs(Scheduler):
         ]
 
     def discover(self) -> dict[str, Any]:
-        queues = _parse(call(["qstat", "-Q", "-f", "-F", "json"])).get("Queue", {})
-        nodes = _parse(call(["pbsnodes", "-a", "-F", "json"])).get("nodes", {})
-        resources = [node.get("resources_available", {}) for node in nodes.values()]
-        cores = {item["ncpus"] for item in resources if item.get("ncpus")}
-        return {
-            "queues": {
-                name: {
-                    "max_time": queue.get("resources_max", {}).get("walltime"),
-                    "max_nodes": queue.get("resources_max", {}).get("nodect"),
-                    "min_nodes": queue.get("resources_min", {}).get("nodect") or 1,
-                }
-                for name, queue in queues.items()
-            },
-            "nodes": {
-                "count": len(nodes) or None,
-                "cores": cores.pop() if len(cores) == 1 else None,
-                "gpus": max((item.get("ngpus", 0) for item in resources), default=None),
-            },
-        }
+        return pbs_discovery.discover()
 
-
-def _parse(reply: subprocess.CompletedProcess[str]) -> dict[str, Any]:
-    try:
-        return dict(json.loads(reply.stdout, strict=False))
-    except ValueError:
-        raise SchedulerError(f"{reply.args[0]} failed: {reply.stderr or reply.stdout}") from None
-
-
-def _state(job: dict[str, Any]) -> State:
-    native, status = job["job_state"], job.get("Exit_status")
-    if native in "QHWTM":
-        return "pending"
-    if native in "RESUB":
-        return "running"
-    if status is None:
-        return "cancelled"
-    return "completed" if status == 0 else "timeout" if status == _KILLED_AT_WALLTIME else "failed"
+    def discover_dialect(self) -> dict[str, Any]:
+        return pbs_discovery.discover_dialect()

@@ -32,6 +32,8 @@ class Sge(Scheduler):
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
     open_mpi_component = "gridengine"
     grants_slots = True
+    priorities = range(-1023, 1025)
+    raising_priority_needs_rights = True
     books_job_resources_on_first_node = True
     harmless_signals = (signal.SIGUSR1,)  # the notice of a suspension
     job_variables = ("PE_HOSTFILE",)

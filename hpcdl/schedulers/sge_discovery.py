@@ -1,11 +1,14 @@
 """Questioning a live Grid Engine: its complexes, parallel environments, queues and nodes."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
-from hpcdl.base.units import format_mib, parse_mib
+from hpcdl.base.errors import InputError
+from hpcdl.base.units import parse_mib
 from hpcdl.schedulers.base import call, output_of
+from hpcdl.schedulers.node_kinds import Machine, node_keys
 
 _SCOPES = {"YES": "slot", "JOB": "job", "HOST": "node"}
 _RULES = {"$pe_slots": "one-node", "$fill_up": "fill-up", "$round_robin": "round-robin"}
@@ -53,26 +56,49 @@ def discover() -> dict[str, Any]:
 def _node_shape(
     queues: dict[str, dict[str, str]], gpu: str | None, memory: str | None
 ) -> dict[str, Any]:
-    shape: dict[str, Any] = {"parallel_environments": _parallel_environments(queues)}
-    hosts = _names("-sel")
-    shape["count"] = len(hosts) or None
     # qhost shows what is free; only a host's own record has its capacity.
-    records = call(["qconf", "-se", ",".join(hosts)]).stdout.replace("\\\n", "")
-    capacities = [
-        dict(re.findall(r"(\w+)=([\w.]+)", line))
-        for line in re.findall(r"(?m)^complex_values\s+(.*)", records)
-    ]
-    slots = [int(item["slots"]) for item in capacities if "slots" in item]
-    slots = slots or [int(re.split(r"\D", queue["slots"])[0] or 0) for queue in queues.values()]
-    if slots and len(set(slots)) == 1:  # on a mixed cluster one shape would refuse good jobs
-        shape["cores"] = slots[0] or None
-    if len(capacities) == len(hosts):
-        if gpus := [int(float(item[gpu])) for item in capacities if gpu in item and gpu]:
-            shape["gpus"] = max(gpus)
-        sizes = [item[memory] for item in capacities if memory in item and memory]
-        if sizes and all(size[-1] in "MGTmgt" for size in sizes):
-            shape["memory"] = format_mib(max(parse_mib(size, "qconf -se") for size in sizes))
-    return shape
+    records = call(["qconf", "-se", ",".join(_names("-sel"))]).stdout
+    instances = output_of(["qstat", "-f", "-xml"])
+    return {
+        "parallel_environments": _parallel_environments(queues),
+        **node_keys(machines(records, instances, gpu, memory)),
+    }
+
+
+def machines(records: str, instances: str, gpu: str | None, memory: str | None) -> list[Machine]:
+    """From `qconf -se HOSTS` and `qstat -f -xml`. A host that is in no queue runs nothing."""
+    pattern = r"(?ms)^hostname\s+([^.\s]+).*?^complex_values\s+([^\n]*)"
+    capacities = {
+        host: dict(re.findall(r"(\w+)=([\w.]+)", values))
+        for host, values in re.findall(pattern, records.replace("\\\n", ""))
+    }
+    slots: dict[str, dict[str, int]] = defaultdict(dict)
+    pattern = r"(?s)<name>([^@<]+)@([^.<]+).*?<slots_total>(\d+)"
+    for queue, host, total in re.findall(pattern, instances):
+        if int(total):
+            slots[host][queue] = int(total)
+    # Otherwise a queue, or a load sensor, has the count.
+    hosts_count_gpus = any(gpu in capacity for capacity in capacities.values())
+    found = []
+    for host, by_queue in slots.items():
+        capacity = capacities.get(host, {})
+        size = capacity.get(memory or "", "")
+        most = max(by_queue.values())
+        found.append(
+            Machine(
+                cores=min(most, int(capacity.get("slots", most))) or None,
+                gpus=int(float(capacity.get(gpu or "", 0))) if hosts_count_gpus else None,
+                memory_mib=_mib(size),
+                queues=tuple(sorted(by_queue)),
+            )
+        )
+    return found
+
+
+def _mib(size: str) -> int | None:
+    with suppress(InputError):  # a bare number of bytes, or INFINITY
+        return parse_mib(size, "qconf -se")
+    return None
 
 
 def _parallel_environments(queues: dict[str, dict[str, str]]) -> dict[str, str | int]:

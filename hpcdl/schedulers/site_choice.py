@@ -1,6 +1,8 @@
 """Settling which site, and so which scheduler, a command works with."""
 
 from hpcdl.schedulers.registry import current_allocation
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +31,24 @@ def site_file(site: str | None, scheduler: str | None, *, quiet: bool = False) -
     return path
 
 
-def choose_site(site: str | None, scheduler: str | None, *, quiet: bool = False) -> Site:
-    """The profile, completed by the live scheduler if it asks for that and one is there."""
+def choose_site(
+    site: str | None, scheduler: str | None, *, quiet: bool = False, directives: Sequence[str] = ()
+) -> Site:
+    """The profile, completed by the live scheduler if one is there.
+
+    `directives` may send the job to another cluster, of which this one can say nothing.
+    """
     path = site_file(site, scheduler, quiet=quiet)
     profile = load_site(path)
     live = scheduler_named(profile.scheduler)
-    if profile.ask_scheduler and live.location():
-        try:
-            return load_site(path, live.discover())
-        except SchedulerError as error:
-            warn(f"cannot ask {live.name} about its nodes, so the profile stands alone: {error}")
+    mark, lines = live.other_cluster_mark, (*profile.directives, *directives)
+    if not live.location() or (mark and any(re.search(mark, line) for line in lines)):
+        return profile
+    try:
+        found = live.discover() if profile.ask_scheduler else live.discover_dialect()
+        return load_site(path, _without_unknowns(found)) if found else profile
+    except (SchedulerError, InputError, ValueError) as error:  # the last two: an odd reply
+        warn(f"cannot ask {live.name} about its nodes, so the profile stands alone: {error}")
     return profile
 
 
@@ -55,15 +65,13 @@ def discover_profile(scheduler_name: str | None) -> dict[str, Any]:
     """A profile's keys, for `site init`."""
     scheduler = scheduler_named(scheduler_name) if scheduler_name else detect_scheduler()
     require_scheduler(load_site(generic_site(scheduler.name)))
-    return _without_unknowns({"scheduler": scheduler.name, **scheduler.discover()})
+    return dict(_without_unknowns({"scheduler": scheduler.name, **scheduler.first_profile()}))
 
 
-def _without_unknowns(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_unknowns(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value is not None
-    }
+def _without_unknowns(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_unknowns(item) for key, item in value.items() if item is not None}
+    return [_without_unknowns(item) for item in value] if isinstance(value, list) else value
 
 
 def site_here(site: str | None, scheduler: str | None) -> Site:

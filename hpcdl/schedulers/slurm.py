@@ -15,6 +15,7 @@ from typing import Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
+from hpcdl.schedulers import slurm_discovery
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -45,6 +46,9 @@ class Slurm(Scheduler):
     forbidden_in_paths = '"\\%'
     open_mpi_component = "slurm"
     has_qos = True
+    exclusive_grants_cores = True
+    raising_priority_needs_rights = True
+    other_cluster_mark = r"(^|\s)(-M|--clusters?\b)"
     can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's
     job_variables = (
         *("SBATCH_ARRAY", "SLURM_ARRAY", "SLURM_CPU", "SLURM_JOB", "SLURM_MEM", "SLURM_STEP"),
@@ -136,35 +140,7 @@ class Slurm(Scheduler):
         return [RemoteStart([*command, "--mpi=none"], "SLURM_PROCID")]
 
     def discover(self) -> dict[str, Any]:
-        queues: dict[str, dict[str, Any]] = {}
-        default, types, ratios = None, set(), []
-        for line in output_of(["sinfo", "-h", "-e", "-o", "%P|%l|%D|%c|%m|%G|%s"]).splitlines():
-            name, limit, nodes, cores, memory, gres, job_size = line.strip().split("|")
-            if name.endswith("*"):
-                default = name = name[:-1]
-            cards = re.findall(r"gpu:(?:([^:,(]+):)?(\d+)", gres)
-            types |= {kind for kind, _ in cards if kind}
-            gpus = sum(int(count) for _, count in cards)
-            ratios += [max(1, int(cores) // gpus)] if gpus else []
-            queue = queues.setdefault(name, {"max_nodes": 0, "cores": 0, "gpus": 0, "memory": "0M"})
-            least, _, most = job_size.partition("-")
-            queue["min_nodes"] = max(1, int(least))
-            queue["max_nodes"] += int(nodes)
-            if (most or least).isdigit():
-                queue["max_nodes"] = min(queue["max_nodes"], int(most or least))
-            queue["cores"] = max(queue["cores"], int(cores))
-            queue["gpus"] = max(queue["gpus"], gpus)
-            queue["memory"] = f"{max(int(queue['memory'][:-1]), int(memory))}M"
-            if limit[0].isdigit():
-                queue["max_time"] = limit if limit.count(":") == 2 else f"0:{limit}"
-        found: dict[str, Any] = {"queue": default, "queues": queues}
-        if ratios:
-            with_gpus = [name for name, queue in queues.items() if queue["gpus"]]
-            found["gpus"] = {
-                "cores_per_gpu": min(ratios),
-                "types": sorted(types),
-                "queue": default if default in with_gpus else with_gpus[0],
-            }
-        return found
+        return slurm_discovery.discover()
 
-
+    def first_profile(self) -> dict[str, Any]:
+        return slurm_discovery.suggested_keys(self.discover())

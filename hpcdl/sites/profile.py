@@ -32,6 +32,23 @@ def _check_units(*, time: str | None = None, memory: str | None = None) -> None:
         raise ValueError(str(error)) from None  # gets the file and line added
 
 
+class NodeKind(Struct, kw_only=True):
+    """Nodes of one size. What is left out is not known."""
+
+    count: Count | None = None
+    cores: Count | None = None
+    gpus: int | None = None
+    memory: str | None = None
+    queues: list[str] = []
+
+    def __post_init__(self) -> None:
+        _check_units(memory=self.memory)
+
+    @property
+    def memory_mib(self) -> int | None:
+        return parse_mib(self.memory, "memory") if self.memory else None
+
+
 class Nodes(Struct, kw_only=True):
     request: str = ""
     whole: bool = False
@@ -40,6 +57,7 @@ class Nodes(Struct, kw_only=True):
     cores: Count | None = None
     gpus: int | None = None
     memory: str | None = None
+    kinds: list[NodeKind] = []
     parallel_environments: dict[str, AllocationRule] = {}
 
     def __post_init__(self) -> None:
@@ -69,9 +87,14 @@ class Gpus(Struct, kw_only=True):
 class Memory(Struct, kw_only=True):
     request: str = ""
     scope: Scope = "node"
+    unit: str | None = None
+    whole_request: str = ""
+    follows_cores: bool = False
 
     def __post_init__(self) -> None:
-        _check_template("request", self.request, "size")
+        _check_template("request", self.request, "size", "total")
+        _check_template("whole_request", self.whole_request)
+        _check_units(memory=self.unit)
 
 
 class QueueLimits(Struct, kw_only=True):
@@ -81,9 +104,11 @@ class QueueLimits(Struct, kw_only=True):
     cores: Count | None = None
     gpus: int | None = None
     memory: str | None = None
+    default_memory: str | None = None
 
     def __post_init__(self) -> None:
         _check_units(time=self.max_time, memory=self.memory)
+        _check_units(memory=self.default_memory)
 
 
 class Site(Struct, kw_only=True):
@@ -91,7 +116,9 @@ class Site(Struct, kw_only=True):
     name: str = ""
     description: str = ""
     ask_scheduler: bool = False
+    dialect: Literal["standard", "lava"] = "standard"
     queue: str | None = None
+    default_queue: str | None = None
     project: str | None = None
     project_request: str = ""
     qos: str | None = None
@@ -106,6 +133,7 @@ class Site(Struct, kw_only=True):
     template: str | None = None
     submit_on_stdin: bool = False
     submit_arguments: list[str] = []
+    spare_jobs: Annotated[int, Meta(ge=0)] = 0
     verify: bool = True
     launcher: Literal["scheduler", "ssh", "jsrun"] = "scheduler"
     hosts_variable: str | None = None

@@ -1,5 +1,6 @@
-description: Any LSF 10.1 cluster
+description: Any LSF 10.1 or volclava cluster; asks it for its queues and nodes
 scheduler: lsf
+ask_scheduler: true
 time: 1h
 project_request: -P {project}
 exclusive_request: -x
@@ -7,8 +8,7 @@ submit_on_stdin: true
 nodes:
   request: -n {slots} -R "span[ptile={cores}]"
 gpus:
-  request: -gpu "num={count}"
-  typed_request: -gpu "num={count}:gmodel={type}"
-  cores_per_gpu: 2
+  request: -gpu "num={count}:j_exclusive=yes"
+  typed_request: -gpu "num={count}:gmodel={type}:j_exclusive=yes"
 memory:
-  request: -R "rusage[mem={size}B]"
+  request: -R "rusage[mem={size}B]" -M {total}B  # a site may hold the whole job to -M

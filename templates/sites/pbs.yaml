@@ -1,13 +1,15 @@
-description: Any PBS Pro or OpenPBS cluster
+description: Any PBS Pro or OpenPBS cluster; asks it for its queues and nodes
 scheduler: pbs
+ask_scheduler: true
 time: 1h
 project_request: -A {project}
-exclusive_request: ":excl"  # joins place=scatter
+exclusive_request: ":exclhost"  # joins place=scatter
+spare_jobs: 4
 nodes:
   request: -l select={nodes}:ncpus={cores}
 # These join the select statement.
 gpus:
   request: ":ngpus={count}"
-  cores_per_gpu: 2
 memory:
   request: ":mem={size}B"
+  follows_cores: true  # the cgroups hook gives 256 MB to a job that names none

@@ -1,5 +1,6 @@
-description: Any Slurm cluster
+description: Any Slurm cluster; asks it for its partitions and nodes
 scheduler: slurm
+ask_scheduler: true
 time: 1h
 project_request: --account={project}
 exclusive_request: --exclusive
@@ -8,6 +9,6 @@ nodes:
 gpus:
   request: --gres=gpu:{count}
   typed_request: --gres=gpu:{type}:{count}
-  cores_per_gpu: 2
 memory:
   request: --mem={size}
+  whole_request: --mem=0

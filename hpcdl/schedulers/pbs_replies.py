@@ -1,0 +1,85 @@
+"""Reading what PBS's commands print."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from hpcdl.runs.attempts import State
+from hpcdl.schedulers.base import QueueEntry, SchedulerError
+
+Record = dict[str, str]
+
+_KILLED_AT_WALLTIME = "-29"
+_JOB = re.compile(r'Job Id: (\S+)|\s+"(\d+(?:\[\d*\])?\.[\w.-]+)":\s*\{')
+_JOB_FIELD = re.compile(r'\s+"?(job_state|comment|Exit_status|exec_host)(?: = (.*)|":\s*(.*?),?)')
+_FORGOTTEN = re.compile(r"Unknown Job Id (\S+)|(\S+) Job has finished")
+
+
+def records(text: str) -> dict[str, Record]:
+    """The attributes of each queue, server or node, from `qstat -Qf`, `-Bf` or `pbsnodes -av`."""
+    found: dict[str, Record] = {}
+    record: Record = {}
+    for line in _unwrapped(text):
+        if heading := re.fullmatch(r"(?:Queue: |Server: )?(\S+)", line):
+            record = found.setdefault(heading[1], {})
+        elif attribute := re.fullmatch(r" +(\S+) = (.*)", line):
+            record[attribute[1]] = attribute[2].strip()
+    return found
+
+
+def jobs(text: str) -> dict[str, Record]:
+    """A few fields of each job in `qstat -f`, by its id without the server.
+
+    Either of qstat's forms is read line by line. The reply holds each job's environment, which
+    many versions do not escape properly, and which must reach no message.
+    """
+    found: dict[str, Record] = {}
+    record: Record = {}
+    for line in _unwrapped(text):
+        if heading := _JOB.fullmatch(line):
+            record = found.setdefault(without_server(heading[1] or heading[2]), {})
+        elif field := _JOB_FIELD.fullmatch(line):
+            record.setdefault(field[1], field[2] or (field[3] or "").strip('"'))
+    return found
+
+
+def queue_entries(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, QueueEntry]:
+    """A job is gone only if qstat says so of that very job."""
+    listed = jobs(stdout)
+    gone = {without_server("".join(words)) for words in _FORGOTTEN.findall(stderr)}
+    entries = {}
+    for job_id in job_ids:
+        job = listed.get(without_server(job_id), {})
+        if "job_state" in job:
+            entries[job_id] = QueueEntry(state_of(job), job["job_state"], job.get("comment", ""))
+        elif without_server(job_id) not in gone:
+            said = " ".join(line for line in stderr.splitlines() if not _FORGOTTEN.search(line))
+            raise SchedulerError(f"qstat failed: {said[:500] or f'it said nothing of {job_id}'}")
+    return entries
+
+
+def state_of(job: Record) -> State:
+    native, status = job["job_state"], job.get("Exit_status")
+    if native not in ("F", "X"):
+        return "pending" if native in ("Q", "H", "W", "T", "M") else "running"
+    if status is None:
+        return "cancelled"
+    return "completed" if status == "0" else "timeout" if status == _KILLED_AT_WALLTIME else "failed"
+
+
+def cores_by_host(exec_host: str) -> Counter[str]:
+    """By short name, from `node01/0*2+node01/1*2+node02/0`."""
+    cores: Counter[str] = Counter()
+    for host, count in re.findall(r"([^+/]+)/\d+(?:\*(\d+))?", exec_host):
+        cores[re.split(r"[.:]", host)[0]] += int(count or 1)
+    return cores
+
+
+def without_server(job_id: str) -> str:
+    """PBS writes the server's name now with its domain and now without."""
+    return job_id.partition(".")[0]
+
+
+def _unwrapped(text: str) -> list[str]:
+    is_json = text.startswith("{")  # in which a tab only indents
+    return (text if is_json else text.replace("\n\t", "")).split("\n")
