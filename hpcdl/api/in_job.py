@@ -1,10 +1,9 @@
 """What a job script runs: one attempt from the run's record, and whatever is to follow it."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError
+from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError
 from hpcdl.base.log import note
 from hpcdl.launch.allocation import Slice, slice_for_job
 from hpcdl.launch.attempt import begin_attempt, run_attempt
@@ -21,10 +20,13 @@ from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
 from hpcdl.runs.request import Request
 from hpcdl.runs.snapshots import newest_iteration
+from hpcdl.schedulers.variables import own_python
 
 
 def run_as_job(flags: Request, write_hosts: Path | None) -> int:
     """The exit status for the job script: 75 asks it to put the job back in the queue."""
+    if not (flags.run_dir or flags.command):
+        raise InputError("--job needs the run's folder. Give --run-dir.")
     run = foreground.new_run_dir(flags)
     if flags.command and not run.exists():  # a script that brings flags and no record
         write_job(run, foreground.plan_here(flags)[0])
@@ -40,9 +42,11 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         elif unmet:
             end = replace(end, cause="dependency", detail=unmet)
         else:
-            witness = [sys.executable, "-m", recovery.__name__, str(run.path), str(lease.attempt)]
+            witness = [*own_python(), "-m", recovery.__name__, str(run.path), str(lease.attempt)]
             console = own_console("prefixed", run)
-            end = run_attempt(run, job, part, lease, signals=signals, console=console, recovery=witness)
+            end = run_attempt(
+                run, job, part, lease, signals=signals, console=console, recovery=witness
+            )
         step, end = decide(end, History.of(run, saved_before), Limits.of(job))
         explanation = explain_end(end, run)
         advice = explanation.advice if step is Next.FINISH else "The job goes back in the queue."
@@ -59,5 +63,7 @@ def _slice(run: RunDir, job: Job) -> Slice:
         return slice_for_job(job)
     except HpcdlError as error:
         number = leases.take_lease(run).attempt
-        record_end(run, AttemptEnd(state="failed", cause="launch", detail=str(error), attempt=number))
+        record_end(
+            run, AttemptEnd(state="failed", cause="launch", detail=str(error), attempt=number)
+        )
         raise

@@ -2,10 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hpcdl.api.outcome import Outcome
+from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
 from hpcdl.base.units import counted
 from hpcdl.launch.allocation import Slice, deadline_from_now
@@ -14,12 +17,46 @@ from hpcdl.launch.placement import lay_out
 from hpcdl.launch.starters.spark import executors, find_spark_submit
 from hpcdl.launch.starters.spark_application import Application
 from hpcdl.queueing import checks, foreground
+from hpcdl.queueing.prepare import default_name
 from hpcdl.queueing.submit import require_idle
 from hpcdl.runs.catalog import make_folder
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.base import Host
 from hpcdl.schedulers.registry import LOCAL
 from hpcdl.schedulers.site_choice import site_here
+
+
+def plan(
+    *,
+    master: str,
+    num_executors: int,
+    devices: int = 0,
+    executor_cores: int | None = None,
+    executor_memory: str | None = None,
+    mem: str | None = None,
+    queue: str | None = None,
+    files: Sequence[str] = (),
+    archives: Sequence[str] = (),
+    conf: Sequence[str] = (),
+    **fields: Any,
+) -> tuple[Request, Application]:
+    """`fields` are those of a Request, and must give `command`."""
+    request = Request(**fields, engine="torch", scheduler=LOCAL.name, gpus=devices, cpu=not devices)
+    if not request.command:
+        raise InputError("there is nothing to run. Write the command after --.")
+    return request, Application(
+        master=master,
+        name=request.name or default_name(request),
+        num_executors=num_executors,
+        executor_cores=executor_cores or devices or 1,
+        devices=devices,
+        executor_memory=executor_memory,
+        mem=mem,
+        queue=queue,
+        files=list(files),
+        archives=list(archives),
+        conf=list(conf),
+    )
 
 
 def spark_options(request: Request, application: Application) -> list[str]:

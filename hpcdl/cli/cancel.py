@@ -1,18 +1,22 @@
+"""`hpcdl cancel`"""
+
+import click
+
+from hpcdl import api
 from hpcdl.base.log import note
-from hpcdl.cli import options as o
+from hpcdl.cli import options
 
 
-def command(runs: o.Runs) -> None:
-    """Stop runs for good. Their snapshots stay, so `resume` can continue them.
+@click.command("cancel")
+@options.runs
+def command(runs: tuple[str, ...]) -> None:
+    """Stop runs for good. Their checkpoints stay, for `resume`.
 
     \b
     Example:
       hpcdl cancel lenet 4711
     """
-    from hpcdl.monitor.watch import cancel
-    from hpcdl.runs.catalog import find_all
-
-    cancelled = cancel(find_all(runs))
+    cancelled = api.cancel_all(runs)
     for status in cancelled:
         print(f"Cancelled {status.run.path}")
     if not cancelled:

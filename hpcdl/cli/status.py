@@ -1,35 +1,37 @@
+"""`hpcdl status`"""
+
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument
+import click
 
+from hpcdl import api
 from hpcdl.base.log import note, warn
-from hpcdl.cli import options as o
+from hpcdl.cli import options
+from hpcdl.cli.tables import print_columns
 
 if TYPE_CHECKING:
     from hpcdl.monitor.status import Status
 
 
-def command(
-    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Default: all.")] = None,
-    as_json: o.Json = False,
-) -> None:
-    """Show the state of runs, how far they have got and the time left.
+@click.command("status")
+@options.any_runs
+@options.as_json
+def command(runs: tuple[str, ...], as_json: bool) -> None:
+    """Show the state of runs, their progress and the time left.
 
     \b
     Example:
       hpcdl status
       hpcdl status lenet --json
     """
-    from hpcdl.cli.tables import print_columns
     from hpcdl.monitor.progress import facts, progress_of
-    from hpcdl.monitor.status import statuses
-    from hpcdl.runs import catalog
 
-    found = statuses(catalog.find_all(runs) if runs else catalog.known_runs())
+    found = api.status_all(runs or None)
     for problem in {status.query_error for status in found if status.query_error}:
         warn(problem)
-    is_one = len(runs or []) == len(found) == 1
+    is_one = len(runs) == len(found) == 1
     if as_json:
         print(json.dumps(_to_json(found[0]) if is_one else [_to_json(item) for item in found]))
     elif is_one:
@@ -42,8 +44,6 @@ def command(
 
 
 def _to_json(status: "Status") -> dict[str, Any]:
-    from dataclasses import asdict
-
     from hpcdl.monitor.progress import progress_of
 
     return {**status.to_json(), "progress": asdict(progress_of(status))}

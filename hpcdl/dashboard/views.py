@@ -1,6 +1,5 @@
 """What the page shows of a run, as JSON. The dashboard serves it, and a report embeds it."""
 
-from hpcdl.runs.summary import Summary, summary_or_blank
 import hashlib
 import json
 import os
@@ -12,14 +11,15 @@ from functools import cached_property
 from typing import Any
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.monitor.progress import duration, facts, progress_of, section
+from hpcdl.monitor.explanations import explain_end
+from hpcdl.monitor.progress import duration, facts, progress_of
 from hpcdl.monitor.status import Status
 from hpcdl.monitor.why import explain
-from hpcdl.monitor.explanations import explain_end
 from hpcdl.runs import following
 from hpcdl.runs.attempts import AttemptEnd, read_ends
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.metrics import finite
+from hpcdl.runs.summary import Summary
 
 LOG_BYTES = 32 << 10
 _LONGEST_SETTING = 200

@@ -27,7 +27,16 @@ _GENERIC = {
     "tasks_per_node",
     "stderr_to_stdout",
 }
-_NOT_FOR_FUNCTIONS = {"command", "solver", "run_dir", "sweep", "requeue", "signal", "ranks", "stage_data"}
+_NOT_FOR_FUNCTIONS = {
+    "command",
+    "solver",
+    "run_dir",
+    "sweep",
+    "requeue",
+    "signal",
+    "ranks",
+    "stage_data",
+}
 
 
 def _run_of(paths: utils.JobPaths) -> RunDir:

@@ -1,6 +1,5 @@
 """How far a run has got, from the end of its metrics. `status` uses this, so it needs no numpy."""
 
-from hpcdl.runs.summary import Summary, summary_or_blank
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,9 +7,9 @@ from typing import Any
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.monitor.status import Status
-from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import is_main_test, recent_records
 from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
+from hpcdl.runs.summary import Summary, summary_or_blank
 
 MOST_METRICS = 64  # of one run
 _HOSTS_SHOWN = 8

@@ -1,25 +1,25 @@
 """Waiting for runs, and following their logs."""
 
-from pathlib import Path
-from hpcdl.base.timers import timers
-from hpcdl.runs.summary import read_summary
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.timers import timers
 from hpcdl.monitor.status import ACTIVE, Status, statuses
 from hpcdl.runs import submissions
 from hpcdl.runs.attempts import read_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.leases import attempts_started
-from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.runs.summary import read_summary
 
 MAX_POLL_SECONDS = 60.0
 _GLANCE_SECONDS = 0.2
 
 
-def watch(runs: Sequence[RunDir], on_running: Callable[[RunDir], None] = lambda run: None) -> Iterator[list[Status]]:
+def watch(
+    runs: Sequence[RunDir], on_running: Callable[[RunDir], None] = lambda run: None
+) -> Iterator[list[Status]]:
     """The statuses, several times a second until all are over. The scheduler is asked seldom.
 
     `on_running` is called, as seldom, for each run that it says is running.

@@ -1,20 +1,19 @@
 """Gathering the evidence for `why`: the run's records first, then the scheduler's word."""
 
-from hpcdl.runs.attempts import Cause
-from hpcdl.runs.summary import read_summary
-import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from hpcdl.base.quoting import quote
-from hpcdl.monitor.status import ACTIVE, Status, statuses
 from hpcdl.monitor.explanations import Explanation, explain_end
+from hpcdl.monitor.status import ACTIVE, Status, statuses
 from hpcdl.runs import leases, submissions
-from hpcdl.runs.attempts import AttemptEnd
+from hpcdl.runs.attempts import AttemptEnd, Cause
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.summary import read_summary
 from hpcdl.schedulers.base import SchedulerError
 from hpcdl.schedulers.registry import scheduler_named
+
 
 def explain(status: Status) -> Explanation:
     run, end = status.run, status.end

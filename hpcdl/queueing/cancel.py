@@ -17,7 +17,7 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
     for status in found:
         submissions.mark_cancelled(status.run)  # first, so that the job does not requeue itself
         if status.job_id:
-            job_ids[status.scheduler].append(status.job_id)
+            job_ids[status.scheduler].extend(status.job_ids)
     for name, own in job_ids.items():
         try:
             scheduler_named(name).cancel(own)
@@ -31,5 +31,3 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
 def _may_hold_a_job(status: Status) -> bool:
     is_stuck = status.entry is not None and status.entry.is_stuck
     return not status.is_recorded and bool(status.state in ACTIVE or status.query_error or is_stuck)
-
-

@@ -10,7 +10,16 @@ from hpcdl.base.quoting import quote
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, flag_of, parse_gpu_indices
 
-_OPTIONAL = ("hostfile", "gpu", "grace", "signal", "stall_timeout", "before", "archive", "container")
+_OPTIONAL = (
+    "hostfile",
+    "gpu",
+    "grace",
+    "signal",
+    "stall_timeout",
+    "before",
+    "archive",
+    "container",
+)
 
 
 def command_line(job: Job) -> str:

@@ -29,7 +29,7 @@ def check_limits(found: Resources, site: Site) -> None:
         ("--mem", found.memory_mib, memory and parse_mib(memory, place), format_mib),
         (
             "--time",
-            found.seconds,
+            found.least_seconds or found.seconds,
             limits.max_time and parse_seconds(limits.max_time, place),
             format_clock,
         ),

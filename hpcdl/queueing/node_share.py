@@ -62,7 +62,9 @@ def _usual_kind(kinds: list[NodeKind], nodes: int) -> NodeKind:
         if count_of(large_enough(known, kind.cores, 0, kind.memory_mib)) >= nodes:
             return kind
     least_memory = min(known, key=lambda kind: kind.memory_mib or 0, default=NodeKind()).memory
-    return NodeKind(cores=min((kind.cores or 1 for kind in known), default=None), memory=least_memory)
+    return NodeKind(
+        cores=min((kind.cores or 1 for kind in known), default=None), memory=least_memory
+    )
 
 
 def _share_of_gpus(found: Resources, site: Site) -> None:

@@ -8,20 +8,20 @@ from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
+from hpcdl.base.paths import working_folder
 from hpcdl.launch.engine import settle_engine
 from hpcdl.queueing import checks
+from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
 from hpcdl.queueing.sweep import at_point, sweep_points
 from hpcdl.queueing.training import plan_for, solver_asks_for_gpu
-from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
-from hpcdl.schedulers.registry import scheduler_named
-from hpcdl.runs.request import flag_of
 from hpcdl.runs.catalog import find_all
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import TRAINER, Job
-from hpcdl.runs.request import Request
+from hpcdl.runs.request import Request, flag_of
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import choose_site
 from hpcdl.sites.profile import Site
 
@@ -54,7 +54,7 @@ def prepare(request: Request) -> Prepared:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))
     request = replace(request, after=[str(run.path) for run in find_all(request.after)])
     stage = plan_stage(request.stage, request.command) if request.stage else None
-    cwd = stage.cwd if stage else Path.cwd()
+    cwd = stage.cwd if stage else working_folder()
     git = git_state(cwd)
     points = sweep_points(request)
     name = request.name or default_name(request)
@@ -62,6 +62,7 @@ def prepare(request: Request) -> Prepared:
     for point in points:
         label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
         job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
+        checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))
     return Prepared(name, jobs, stage)
 
@@ -103,7 +104,9 @@ def _with_default_work(request: Request) -> Request:
         f"There is no --solver, command or ./{_DEFAULT_SOLVER}, so this is a 15-minute job that "
         "times AlexNet, which needs no data."
     )
-    return replace(request, command=[_trainer_python(request), *_TIMING_JOB], time=request.time or "15m")
+    return replace(
+        request, command=[_trainer_python(request), *_TIMING_JOB], time=request.time or "15m"
+    )
 
 
 def _trainer_python(request: Request) -> str:

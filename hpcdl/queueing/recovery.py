@@ -4,22 +4,23 @@ With RUN alone it queues a successor, where the scheduler cannot requeue. The re
 an agent has lost its supervisor, and asks whether the first node went down with it.
 """
 
-from hpcdl.base.timers import timers
-from hpcdl.launch.policy import History, Limits, Next, decide
 import sys
 import time
 from pathlib import Path
 
-from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError, reported_errors
 from hpcdl.base.log import warn
+from hpcdl.base.timers import timers
 from hpcdl.launch.channel import host_answers
+from hpcdl.launch.policy import History, Limits, Next, decide
 from hpcdl.monitor.status import statuses
 from hpcdl.queueing.resume import replace_job
+from hpcdl.queueing.spares import has_successor
 from hpcdl.runs import leases
-from hpcdl.runs.attempts import AttemptEnd, read_ends, record_end
+from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
-from hpcdl.runs.submissions import is_cancelled, read_submission
+from hpcdl.runs.submissions import read_submission
 from hpcdl.schedulers.registry import scheduler_named
 
 _PROBES = 4
@@ -30,7 +31,7 @@ def after_node_failure(run: RunDir, step: Next, end: AttemptEnd) -> None:
     submission = read_submission(run)
     if not record_end(run, end) or not submission or not submission.job_id:
         return  # another witness is dealing with it, or there is no job
-    if step is Next.RETRY_ELSEWHERE:
+    if step is Next.RETRY_ELSEWHERE and not has_successor(run):
         try:
             replace_job(run, avoiding=end.host)
         except HpcdlError as error:
@@ -55,6 +56,8 @@ def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
 def recover(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
+        if has_successor(run):
+            sys.exit(EXIT_CONTINUE)
         [status] = statuses([run])
         if "cancelled" not in (status.state, status.entry and status.entry.state):  # by hand
             replace_job(run)

@@ -1,14 +1,14 @@
 """Request + site -> the totals, and the directives that ask for them in the site's dialect."""
 
-from hpcdl.runs.record import Resources
-from hpcdl.schedulers.registry import scheduler_named
 import math
 
 from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.units import counted, format_mib, parse_mib, parse_seconds
 from hpcdl.queueing.limits import check_limits, check_options
 from hpcdl.queueing.node_share import choose_share
+from hpcdl.runs.record import Resources
 from hpcdl.runs.request import Request, check_word, parse_gpu_indices
+from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.kinds import kinds_in
 from hpcdl.sites.profile import Site
 
@@ -35,6 +35,7 @@ def resolve_resources(request: Request, site: Site) -> Resources:
     for key in ("queue", "project", "qos"):
         check_word(f"the {key} of site {site.name}", getattr(found, key))
     choose_share(found, request, site)
+    _accept_less_time(found, request, site)
     check_limits(found, site)
     check_options(found, request, site)
     if scheduler_named(site.scheduler).has_queue:
@@ -47,6 +48,21 @@ def resolve_resources(request: Request, site: Site) -> Resources:
 def _default_queue(request: Request, site: Site, gpus: int) -> str | None:
     by_type = site.gpus.queue_by_type.get(request.gpu_type or "")
     return by_type or (site.gpus.queue if gpus else None) or site.queue
+
+
+def _accept_less_time(found: Resources, request: Request, site: Site) -> None:
+    if request.time_min is None:
+        return
+    least, scheduler = (
+        parse_seconds(request.time_min, "--time-min"),
+        scheduler_named(site.scheduler),
+    )
+    if least > (found.seconds or 0):
+        raise InputError(f"--time-min {request.time_min} needs a --time that is at least as long.")
+    if scheduler.has_least_walltime:
+        found.least_seconds = least
+    else:
+        found.notes.append(f"--time-min has no effect: {site.scheduler} never shortens a job.")
 
 
 def _node_request(found: Resources, site: Site) -> str:

@@ -1,28 +1,26 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
-from collections.abc import Mapping
-from hpcdl.base.errors import suggest
-from hpcdl.queueing import checks, preflight
-from hpcdl.runs.request import Request
-from hpcdl.runs.summary import summary_or_blank
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcdl.base.errors import InputError
+from hpcdl.base.errors import InputError, suggest
 from hpcdl.base.log import note
 from hpcdl.monitor.status import statuses
+from hpcdl.queueing import checks, preflight
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import announce, check_can_queue, queue, require_idle, verify, waited_for
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job
+from hpcdl.runs.request import Request
 from hpcdl.runs.submissions import read_submission
+from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.registry import scheduler_named
-
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
 _SETTLED = {
@@ -68,11 +66,13 @@ def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
     script = _script(job, run)
     verify(job, script)
     queue(run, {run: job}, script, counted_from=old.counted_from if old else None)
-    followers = [other for other in known_runs() if str(run.path) in summary_or_blank(other).request.after]
+    followers = [
+        other for other in known_runs() if str(run.path) in summary_or_blank(other).request.after
+    ]
     for status in statuses(followers):
         if status.state == "pending" and status.job_id:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
-            scheduler_named(status.scheduler).cancel([status.job_id])
+            scheduler_named(status.scheduler).cancel(status.job_ids)
 
 
 def _with_living_python(job: Job) -> Job:

@@ -1,6 +1,5 @@
 """Rendering the job script."""
 
-from hpcdl.queueing.launch_flags import command_line, launch_flags
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,16 +12,23 @@ from hpcdl.base.quoting import quote
 from hpcdl.base.text import read_text
 from hpcdl.base.units import format_clock
 from hpcdl.launch.environment import KMP_AFFINITY
+from hpcdl.queueing.launch_flags import command_line, launch_flags
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
 from hpcdl.runs.submissions import spared_jobs
+from hpcdl.schedulers import variables
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
 
 
 def render_script(
-    job: Job, run: RunDir, *, after_job_ids: Sequence[str] = (), array: Sequence[RunDir] = (), unwritten: Sequence[str] = (),
+    job: Job,
+    run: RunDir,
+    *,
+    after_job_ids: Sequence[str] = (),
+    array: Sequence[RunDir] = (),
+    unwritten: Sequence[str] = (),
 ) -> str:
     """With `array`, the script of a sweep: each element runs one of those runs' own scripts.
 
@@ -34,6 +40,7 @@ def render_script(
     scheduler = scheduler_named(site.scheduler)
     prefix = scheduler.directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
+    _, libraries, _, *own_flags = _own_python(job)
     context: dict[str, Any] = {
         "job": job,
         "site": site,
@@ -46,7 +53,9 @@ def render_script(
         "rerunnable": job.is_resumable or request.retries > 0,
         "extra_directives": [f"{prefix} {line}" for line in extra],
         "after": after_job_ids,
-        "spared": [scheduler.dependency_id(one) for ids in spared_jobs(request.after) for one in ids],
+        "spared": [
+            scheduler.dependency_id(one) for ids in spared_jobs(request.after) for one in ids
+        ],
         "umask": f"{_umask():03o}",
         "array": array,
         "modules": [
@@ -58,6 +67,10 @@ def render_script(
         "threads": resources.cores and max(1, resources.cores // resources.ranks_per_node),
         "kmp_affinity": KMP_AFFINITY,
         "python_bin": str(Path(job.python).parent),
+        "own_libraries": libraries,
+        "own_flags": own_flags,
+        "spares_command": spares_command(job),
+        "ranks_libraries": variables.RANKS_LIBRARIES,
         "conda_base": _conda_base(),
         "command_line": command_line(job),
         "launch_flags": launch_flags(job),
@@ -91,6 +104,15 @@ def render_script(
     dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
     text = "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
     return scheduler.in_dialect(text, site)
+
+
+def spares_command(job: Job) -> str:
+    return " ".join(map(quote, [*_own_python(job), "-m", "hpcdl.queueing.spares"]))
+
+
+def _own_python(job: Job) -> list[str]:
+    env, libraries, python, *flags = variables.own_python()
+    return [env, libraries, job.python, *(flags if job.python == python else ["-I"])]
 
 
 def _umask() -> int:

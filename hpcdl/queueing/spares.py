@@ -11,7 +11,7 @@ import itertools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
 from hpcdl.base.units import counted
 from hpcdl.monitor.status import ACTIVE
-from hpcdl.queueing.script import render_script
+from hpcdl.queueing.script import render_script, spares_command
 from hpcdl.runs import catalog, leases
 from hpcdl.runs.attempts import read_end
 from hpcdl.runs.directory import RunDir
@@ -35,10 +35,10 @@ from hpcdl.schedulers.registry import scheduler_named
 MAX_JOBS = 64  # for one run
 
 
-def other_waits(job: Job, waited_for: Sequence[str]) -> list[list[str]]:
+def other_waits(job: Job, job_ids_of: Callable[[Job], list[str]]) -> list[list[str]]:
     """The other sets of jobs that may complete the --after runs. Each needs a job to wait for it."""
     scheduler, spared = scheduler_named(job.site.scheduler), spared_jobs(job.request.after)
-    if not (spared and waited_for):
+    if not (spared and (waited_for := job_ids_of(job))):
         return []
     entries = scheduler.query([job_id for job_ids in spared for job_id in job_ids])
     live = {job_id for job_id, entry in entries.items() if entry.state in ACTIVE}
@@ -162,7 +162,7 @@ def _script(folder: RunDir, jobs: Mapping[RunDir, Job], waited_for: Sequence[str
             "#!/bin/bash",
             *(line for line in lines if line.startswith(prefix)),
             f"tail -c 65536 {quote(folder.scheduler_log)} 2>/dev/null  # this job's will replace it",
-            f"{quote(job.python)} -m hpcdl.queueing.spares enter {quote(folder.path)} || exit 0",
+            f"{spares_command(job)} enter {quote(folder.path)} || exit 0",
             f"exec bash {quote(folder.script)}\n",
         ]
     )

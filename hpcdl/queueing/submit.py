@@ -2,23 +2,21 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdl.base.errors import InputError
+from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.files import write_text
 from hpcdl.base.log import note, warn
+from hpcdl.base.quoting import quote
 from hpcdl.monitor.status import ACTIVE, statuses
-from hpcdl.queueing import checks
+from hpcdl.queueing import checks, preflight, spares
+from hpcdl.queueing.by_hand import unwritten_lines
 from hpcdl.queueing.prepare import Prepared, prepare
 from hpcdl.queueing.script import render_script
-from hpcdl.queueing import preflight
-from hpcdl.base.quoting import quote
-from hpcdl.queueing.by_hand import unwritten_lines
-from collections.abc import Sequence
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, write_job
@@ -65,6 +63,7 @@ def check_can_queue(job: Job) -> None:
     require_scheduler(job.site)
     if problem := checks.local_shortfall(job) or preflight.trainer_shortfall(job):
         raise InputError(problem)
+    checks.check_gpu_for_each_rank(job)
     checks.check_modules(job.request.modules)
 
 
@@ -79,6 +78,7 @@ def queue(
     """Write the runs and submit `script`. If the scheduler refuses, they are as they were."""
     first = next(iter(jobs.values()))
     scheduler, records = scheduler_named(first.site.scheduler), {}
+    other_waits = spares.other_waits(first, waited_for)
     with _restored_on_failure(folder):
         submissions.clear_for_new_start(folder)
         for run, job in jobs.items():
@@ -96,6 +96,7 @@ def queue(
         record.job_id = job_id if run == folder else scheduler.task_id(job_id, index)
         submissions.write_submission(run, record)
     catalog.remember(folder)
+    spares.queue_spares(folder, jobs, job_id, other_waits)
 
 
 def waited_for(job: Job) -> list[str]:
@@ -104,6 +105,10 @@ def waited_for(job: Job) -> list[str]:
     for status in statuses([RunDir(Path(path)) for path in job.request.after]):
         if status.state == "completed":
             continue
+        if status.query_error:
+            raise HpcdlError(
+                f"--after {status.run.path}: cannot ask about it: {status.query_error}"
+            )
         if status.state not in ACTIVE:
             raise InputError(
                 f"--after {status.run.path}: that run is {status.state}, so this one could never "

@@ -1,12 +1,12 @@
 """What a user asks for: the flags of `submit`, checked as far as they can be alone."""
 
+import os
 import re
 import signal
 from collections.abc import Sequence
-
-import os
 from functools import cache
 from typing import Annotated, Any
+
 import msgspec
 from msgspec import Meta, Struct, inspect
 
@@ -34,9 +34,9 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     overrides: list[str] = []
     weights: str | None = None
     snapshot: str | None = None
-    global_batch: int | None = None
+    global_batch: Annotated[int, Meta(ge=1, le=1 << 31)] | None = None
     parallel: str = "data"
-    keep: int | None = None
+    keep: Annotated[int, Meta(ge=0, le=1 << 31)] | None = None
     stage_data: bool = False
     engine: str = "auto"
 
@@ -50,6 +50,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     ranks_per_node: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
     ranks: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None  # on all nodes together
     time: str | None = None
+    time_min: str | None = None
     hostfile: str | None = None
 
     name: str | None = None
@@ -106,6 +107,8 @@ class Request(Struct, kw_only=True, omit_defaults=True):
             raise InputError("give either --conda or --venv, not both.")
         if self.time is not None:
             parse_seconds(self.time, "--time")
+        if self.time_min is not None:
+            parse_seconds(self.time_min, "--time-min")
         if self.mem is not None:
             parse_mib(self.mem, "--mem")
         self.stop_signal()
@@ -171,7 +174,10 @@ def default_of(name: str) -> object:
 @cache
 def _fields() -> dict[str, tuple[Any, object]]:
     return {
-        one.name: (one.type, one.default_factory() if callable(one.default_factory) else one.default)
+        one.name: (
+            one.type,
+            one.default_factory() if callable(one.default_factory) else one.default,
+        )
         for one in msgspec.structs.fields(Request)
     }
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from hpcdl.schedulers.base import (
     QueueEntry,
     RemoteStart,
     Scheduler,
-    SchedulerError,
+    Walltime,
     call,
     call_for_each,
     merge_hosts,
@@ -23,7 +24,7 @@ from hpcdl.schedulers.base import (
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
 
-_ALREADY_OVER = ("already finished|No matching job")
+_ALREADY_OVER = "already finished|No matching job"
 _REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 
@@ -36,7 +37,7 @@ class Lsf(Scheduler):
     open_mpi_component = "lsf"
     priorities = range(1, 2**31)
     other_cluster_mark = "-clusters"
-    node_variables = ("JSM_",)
+    id_sentences = (r"Job <(\d+)> is submitted",)
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
@@ -50,11 +51,7 @@ class Lsf(Scheduler):
         return with_one_requirement(script) if site.dialect == "lava" else script
 
     def submit(self, script: Path, site: Site) -> str:
-        reply = self._send([], site, script)
-        found = re.search(r"Job <(\d+)> is submitted", reply.stdout + reply.stderr)
-        if not found:
-            raise SchedulerError(self._refusal(reply))
-        return found[1]
+        return self._submitted_id(self._send([], site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}[{index}]"
@@ -92,6 +89,21 @@ class Lsf(Scheduler):
 
     def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
         return dict(ATTACHED_MPI_DAEMONS)
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["bjobs", "-l", job_id] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        limits = re.search(r"(?m)^(.*)\bRUNLIMIT\b.*\n(.*)", reply)  # headings over their values
+        minutes = limits and re.match(r"\s*([\d.]+) min", limits[2][len(limits[1]) :])
+        starts = re.findall(r"(?m)^\w+ (\w+ +\d+ [\d:]{8})[ \d]*: (?:\[\d+\] )?[Ss]tarted", reply)
+        if not (minutes and starts):
+            return None
+        years = (time.localtime().tm_year - back for back in (0, 1))  # the reply has none
+        dates = (time.mktime(time.strptime(f"{y} {starts[-1]}", "%Y %b %d %X")) for y in years)
+        started = next(date for date in dates if date < time.time() + 86400)
+        return Walltime(60 * float(minutes[1]), started_at=started)
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         shell = self.mpirun_remote_shell

@@ -67,7 +67,9 @@ def profile_keys(replies: Replies) -> dict[str, Any]:
     defaults = [name for name, text in queues.items() if "default queue" in text]
     found: dict[str, Any] = {
         "default_queue": defaults[0] if len(defaults) == 1 else None,
-        "queues": {name: {"default_memory": _default_memory(text)} for name, text in queues.items()},
+        "queues": {
+            name: {"default_memory": _default_memory(text)} for name, text in queues.items()
+        },
     }
     # Such queues reach hosts that are not listed: another cluster's, or a cloud's.
     if not re.search(r"(?m)^(SEND_JOBS_TO|RC_HOSTS)", replies.queues):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,21 @@ from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
 from hpcdl.schedulers import pbs_discovery, pbs_replies
-from hpcdl.schedulers.base import ATTACHED_MPI_DAEMONS, Host, QueueEntry, RemoteStart, Scheduler, SchedulerError, call, call_for_each
+from hpcdl.schedulers.base import (
+    ATTACHED_MPI_DAEMONS,
+    Host,
+    QueueEntry,
+    RemoteStart,
+    Scheduler,
+    SchedulerError,
+    Walltime,
+    call,
+    call_for_each,
+)
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
 
-_ALREADY_OVER = ("Unknown Job Id|Job has finished|finished array subjob")
+_ALREADY_OVER = "Unknown Job Id|Job has finished|finished array subjob"
 
 
 class Pbs(Scheduler):
@@ -25,9 +36,10 @@ class Pbs(Scheduler):
     open_mpi_component = "tm"
     can_exclude_hosts = False
     deletes_with_sigterm = True
+    has_least_walltime = True
+    id_shape = r"(\d+(?:\[\])?(?:\.[A-Za-z](?:[\w.-]*\w)?)?)"
     priorities = range(-1024, 1024)
     other_cluster_mark = r"-q\s*\S*@"
-    node_variables = ("PBS_NODENUM",)
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": r"job killed: v?mem ",
         "walltime": "walltime",
@@ -42,7 +54,7 @@ class Pbs(Scheduler):
         return folder if folder and (folder / "pbsnodes").exists() else None
 
     def submit(self, script: Path, site: Site) -> str:
-        return self._submit([], site, script)
+        return self._submitted_id(self._send([], site, script))
 
     def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
         # Most spare jobs are deleted unused, and by default PBS would mail about each.
@@ -50,14 +62,7 @@ class Pbs(Scheduler):
         if after_failure_of:
             script = re.sub(r"(?m)^#PBS -W depend=.*\n", "", script)
             options += ["-W", f"depend=afternotok:{after_failure_of}"]
-        return self._submit(options, site, script)
-
-    def _submit(self, options: list[str], site: Site, script: Path | str) -> str:
-        reply = self._send(options, site, script)
-        found = re.findall(r"(?m)^(\d+(?:\[\])?(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout)
-        if reply.returncode or not found:
-            raise SchedulerError(self._refusal(reply))
-        return str(found[-1])
+        return self._submitted_id(self._send(options, site, script))
 
     def task_id(self, job_id: str, index: int) -> str:
         return job_id.replace("[]", f"[{index}]")
@@ -84,7 +89,9 @@ class Pbs(Scheduler):
         return listed.get(pbs_replies.without_server(job_id), {})
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        call_for_each(["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_ALREADY_OVER)
+        call_for_each(
+            ["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_ALREADY_OVER
+        )
 
     def allocation(self) -> list[Host] | None:
         if not (nodefile := os.environ.get("PBS_NODEFILE")):
@@ -103,6 +110,22 @@ class Pbs(Scheduler):
 
     def mpirun_environment(self, hosts: Sequence[Host]) -> dict[str, str]:
         return dict(ATTACHED_MPI_DAEMONS)
+
+    def walltime_command(self) -> list[str] | None:
+        job_id = self.own_job_id()
+        return ["qstat", "-f", job_id] if job_id else None
+
+    def parse_walltime(self, reply: str) -> Walltime | None:
+        clocks = re.findall(r"(?m)^ +(\w+)\.walltime = (\d+):(\d+):(\d+)", reply)
+        seconds = {key: 3600 * int(h) + 60 * int(m) + int(s) for key, h, m, s in clocks}
+        if not (start := re.search(r"(?m)^ +stime = (.*)", reply)) or not seconds.get(
+            "Resource_List"
+        ):
+            return None
+        started = time.mktime(time.strptime(start[1].strip()))
+        return Walltime(
+            seconds["Resource_List"], seconds.get("resources_used", 0), started
+        )  # used lags
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these

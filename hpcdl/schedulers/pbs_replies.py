@@ -64,7 +64,9 @@ def state_of(job: Record) -> State:
         return "pending" if native in ("Q", "H", "W", "T", "M") else "running"
     if status is None:
         return "cancelled"
-    return "completed" if status == "0" else "timeout" if status == _KILLED_AT_WALLTIME else "failed"
+    return (
+        "completed" if status == "0" else "timeout" if status == _KILLED_AT_WALLTIME else "failed"
+    )
 
 
 def cores_by_host(exec_host: str) -> Counter[str]:

@@ -1,6 +1,5 @@
 """Settling which site, and so which scheduler, a command works with."""
 
-from hpcdl.schedulers.registry import current_allocation
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note, warn
 from hpcdl.schedulers.base import SchedulerError
-from hpcdl.schedulers.registry import detect_scheduler, scheduler_named
+from hpcdl.schedulers.registry import current_allocation, detect_scheduler, scheduler_named
 from hpcdl.sites.files import configured_site, generic_site, load_site
 from hpcdl.sites.profile import Site
 
@@ -46,6 +45,8 @@ def choose_site(
         return profile
     try:
         found = live.discover() if profile.ask_scheduler else live.discover_dialect()
+        if lines:  # one of them may choose the queue
+            found.pop("default_queue", None)
         return load_site(path, _without_unknowns(found)) if found else profile
     except (SchedulerError, InputError, ValueError) as error:  # the last two: an odd reply
         warn(f"cannot ask {live.name} about its nodes, so the profile stands alone: {error}")

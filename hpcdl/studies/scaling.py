@@ -1,12 +1,11 @@
 """A scaling study: a folder of ordinary runs, which time a net at each size and test the link."""
 
 import json
-import os
 import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,16 +13,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from hpcdl.api import foreground
 from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.base.log import note, warn
+from hpcdl.base.paths import absolute
 from hpcdl.base.units import counted
 from hpcdl.bench.requests import Timing
-from hpcdl.launch import attempt
 from hpcdl.launch.network import is_this_host
 from hpcdl.launch.node.cpus import allowed_cpus
-from hpcdl.monitor import watch as control
-from hpcdl.queueing import submit
+from hpcdl.queueing import foreground, submit
+from hpcdl.queueing.cancel import cancel
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
@@ -98,6 +96,10 @@ def run_of(folder: Path, point: Point) -> RunDir:
     return RunDir(folder / point.name)
 
 
+def started_runs(folder: Path, study: Study) -> list[RunDir]:
+    return [run for point in study.points if (run := run_of(folder, point)).exists()]
+
+
 def scripts(study: Study, request: Request) -> Iterator[str]:
     folder = Path(request.run_dir or catalog.new_run_path(request.name or "", reserve=False))
     return (submit.dry_run(_job(study, point, folder, request)) for point in study.points)
@@ -112,7 +114,7 @@ def submit_study(study: Study, request: Request) -> Path:
                 queued.append(submit.submit(_job(study, point, folder, request))[0])
         except BaseException:
             if queued:
-                control.cancel(queued)
+                cancel(queued)
                 note(f"Cancelled the {counted(len(queued), 'job')} already queued.")
             raise
     return folder
@@ -123,15 +125,12 @@ def run_study(study: Study, request: Request) -> Path:
     with _new_folder(study, request) as folder:
         for index, point in enumerate(_largest_first(study)):
             job, run = _job(study, point, folder, request), run_of(folder, point)
-            spec = foreground.spec_here(job, ranks=point.count)
-            here = sum(len(node.ranks) for node in spec.nodes if is_this_host(node.host.name))
+            record, part = foreground.plan_here(replace(job, ranks=point.count))
+            here = sum(len(node.ranks) for node in part.nodes if is_this_host(node.host.name))
             if index == 0 and here > (cpus := len(allowed_cpus())):
                 warn(f"{here} ranks will share {counted(cpus, 'CPU')}, and scale badly for that.")
             note(f"{point.name}: running")
-            record = foreground.describe(job, spec)
-            with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # the logs have it
-                end = attempt.run_in_foreground(run, record, spec, "progress")
-            if end.state == "cancelled":
+            if foreground.run_here(run, record, part, console=None).state == "cancelled":
                 break
             if threads := (_printed_json(run) or {}).get("threads"):
                 # Else fewer ranks would each take more cores, and hide the scaling.
@@ -144,7 +143,7 @@ def read_study(word: str) -> tuple[Path, Study]:
     for folder in (Path(word).expanduser(), catalog.runs_folder() / word):
         if record := read_json(folder / _STUDY_FILE):
             try:
-                return folder.resolve(), msgspec.convert(record, Study)
+                return absolute(folder), msgspec.convert(record, Study)
             except msgspec.ValidationError as error:
                 raise HpcdlError(f"{folder / _STUDY_FILE} is damaged: {error}.") from None
     raise InputError(f"{word!r} is not a study: it has no {_STUDY_FILE}. Name the study's folder.")
@@ -188,7 +187,7 @@ def _job(study: Study, point: Point, folder: Path, request: Request) -> Request:
 
 @contextmanager
 def _new_folder(study: Study, request: Request) -> Iterator[Path]:
-    folder = foreground.run_dir_for(request).path
+    folder = foreground.new_run_dir(request).path
     is_new = catalog.make_folder(folder) or not request.run_dir
     if any(folder.iterdir()):
         raise InputError(

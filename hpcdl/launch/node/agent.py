@@ -135,7 +135,9 @@ def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) ->
     agent = Agent(connect(ticket), guard)
     hardware = f"{machine_id()} {sorted(allowed_cpus())}"
     host = os.uname().nodename
-    agent.channel.send(messages.Hello(token=ticket.token, index=index, hardware=hardware, host=host))
+    agent.channel.send(
+        messages.Hello(token=ticket.token, index=index, hardware=hardware, host=host)
+    )
     if ticket.recovery and index == ticket.witness:
         # Left to the guard: if the first node goes down, the launcher may kill us at once.
         guard.run_at_exit([*ticket.recovery, agent.channel.peer_address, str(ticket.port)])

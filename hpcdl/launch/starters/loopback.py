@@ -4,12 +4,12 @@ Open MPI's mpirun listens on every interface even for a job of one node, and has
 against it. Linux 5.7 and later let a parent borrow those sockets and tie them to a device.
 """
 
-import psutil
 import ctypes
 import os
 import socket
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 _PIDFD_GETFD = 438  # the same on every architecture
 

@@ -11,6 +11,9 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.files import write_text
@@ -18,11 +21,9 @@ from hpcdl.launch import network
 from hpcdl.launch.channel import Channel, host_answers
 from hpcdl.launch.context import Context
 from hpcdl.launch.messages import Dismiss, Hello, Order, Report, Ticket
-from dataclasses import dataclass
-import msgspec
 from hpcdl.launch.placement import Node
 from hpcdl.launch.starters import commands as starters
-from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers import variables
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -61,7 +62,9 @@ class Connections:
 
     def of_rank(self, rank: int) -> int:
         nodes = self._slice.nodes
-        return rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
+        return (
+            rank if self._one_per_rank else next(i for i, n in enumerate(nodes) if rank in n.ranks)
+        )
 
     def node_of(self, index: int) -> Node:
         return next(node for node in self._slice.nodes if self.of_rank(node.ranks[-1]) >= index)
@@ -73,9 +76,11 @@ class Connections:
         if soft < (needed := 2 * part.size + 256):  # a socket and a log for each rank
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
         far = [node for node in part.nodes if not network.is_this_host(node.host.name)]
-        addresses = network.own_addresses([node.host.name for node in far], context.job.site.interface)
-        self._listener.bind((addresses[0] if len(addresses) == 1 else "", 0))
-        self._listener.listen(1024)
+        addresses = network.own_addresses(
+            [node.host.name for node in far], context.job.site.interface
+        )
+        self._listener.close()
+        self._listener = network.listen(addresses)
         self._port = self._listener.getsockname()[1]
         ticket = Ticket(
             addresses=addresses,
@@ -89,7 +94,7 @@ class Connections:
         with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(msgspec.to_builtins(ticket), file)
         hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
-        write_text(hostfile, "".join(f"{n.host.name}\n" * len(n.ranks) for n in part.nodes))
+        write_text(hostfile, "".join(f"{n.host.login}\n" * len(n.ranks) for n in part.nodes))
         for command in starters.agent_commands(context, self._ticket, hostfile):
             self._spawn(command)
 
@@ -104,7 +109,7 @@ class Connections:
                 stderr=self._output_writer,
                 # A launcher would answer a warning signal by killing the ranks. An agent
                 # stays in the job's process group, where the scheduler can suspend it.
-                start_new_session=command[1:3] != starters.AGENT,
+                start_new_session=command[:3] != variables.own_python()[:3],
             )
         except OSError as error:
             raise HpcdlError(f"cannot run the launcher {command[0]}: {error.strerror}.") from None
@@ -128,7 +133,10 @@ class Connections:
                 yield -1, LauncherOutput(text)
             elif descriptor == self._listener.fileno():
                 with suppress(OSError):
-                    connection, patience = self._listener.accept()[0], self._context.timers.dead_node
+                    connection, patience = (
+                        self._listener.accept()[0],
+                        self._context.timers.dead_node,
+                    )
                     self._strangers.append(Channel(connection, Report, patience))
             elif descriptor in strangers:
                 yield from self._admit(strangers[descriptor])
@@ -146,7 +154,9 @@ class Connections:
             return
         self._strangers.remove(channel)
         hello = messages[0] if messages else None
-        if not (isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))):
+        if not (
+            isinstance(hello, Hello) and hmac.compare_digest(ascii(hello.token), ascii(self._token))
+        ):
             channel.socket.close()
             return
         index = hello.index
