@@ -69,9 +69,9 @@ def test_sge_s_multiplication_by_slots_is_undone_and_printed(capsys):
         ("abci", {"nodes": 2, "gpus": 4, "project": "g1"}, ["-l rt_F=2"]),
         ("dtu", {"cores": 24, "gpus": 2, "gpu_type": "a100", "mem": "10G", "time": "24h"},
          ['-gpu "num=2:mode=exclusive_process"', "-q gpua100", '-n 24 -R "span[ptile=24]"',
-          '-R "rusage[mem=10GB]"', "-W 24:00"]),
+          '-R "rusage[mem=10GB]" -M 10GB', "-W 24:00"]),
         ("minerva", {"cores": 4, "gpus": 3, "mem": "8G", "time": "1:30:01"},
-         ["-R rusage[ngpus_excl_p=3]", '-R "rusage[mem=2GB]"', "-W 1:31"]),
+         ["-R rusage[ngpus_excl_p=3]", '-R "rusage[mem=2GB]" -M 8GB', "-W 1:31"]),
         ("summit", {"nodes": 64, "gpus": 6, "project": "p"}, ["-nnodes 64", "-P p"]),
         ("stanage", {"gpus": 4, "mem": "1.5G", "time": "26h"},
          ["--gres=gpu:4", "--partition=gpu", "--qos=gpu", "--mem=1536M", "--time=1-02:00:00"]),
@@ -145,7 +145,7 @@ def test_scripts_pass_shellcheck(scheduler, sweep, monkeypatch):
         conda="base",
         env={"A": "$B"},
         mail="a@example.org",
-        priority=-1,
+        priority=1,
         sweep=sweep,
     )
     checked = subprocess.run([SHELLCHECK, "-"], input=script, capture_output=True, text=True)

@@ -1,9 +1,11 @@
 """What the last release did, frozen. The files beside this one were made by it: never edit them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,8 @@ DRY_RUNS = {
 
 
 @pytest.mark.parametrize("flags", DRY_RUNS)
-def test_each_site_is_asked_in_the_same_words(flags, monkeypatch, tmp_path):
+def test_each_site_is_asked_in_the_same_words(flags, monkeypatch, tmp_path, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
     (tmp_path / "true").symlink_to(shutil.which("true"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.chdir(ROOT)
