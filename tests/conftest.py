@@ -44,7 +44,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own folder and home, and reaches no cluster that it did not start."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(SCHEDULER_VARIABLES):
+        if name.startswith(SCHEDULER_VARIABLES) and name != "PBS_TREE":
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     for kind in ("CONFIG", "CACHE", "DATA", "STATE"):

@@ -1,5 +1,6 @@
 """Gathering the evidence for `why`: the run's records first, then the scheduler's word."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -65,6 +66,8 @@ def _by_scheduler(status: Status) -> Explanation:
         return Explanation(stuck.cause, summary, stuck.advice)
     if status.end:
         detail = "it asked to go back in the queue, but the scheduler no longer has it"
+        if refusals := re.findall(r"\w+ refused the job: .*", _tail(run.job_log)):
+            detail = f"it asked to go back in the queue, but {refusals[-1]}"
         return explain_end(replace(status.end, detail=detail), run)
     if status.lease:
         cause = _cause(status, said)
@@ -86,11 +89,11 @@ def _with_memory_evidence(end: AttemptEnd, cause: Cause | None) -> AttemptEnd:
 
 def _cause(status: Status, said: str) -> Cause | None:
     """What the scheduler's word, and its log, say ended the job."""
-    return scheduler_named(status.scheduler).cause_in(f"{said} {_scheduler_log(status.run)}")
+    return scheduler_named(status.scheduler).cause_in(f"{said} {_tail(status.run.scheduler_log)}")
 
 
-def _scheduler_log(run: RunDir) -> str:
-    with suppress(OSError), run.scheduler_log.open("rb") as file:
+def _tail(log: Path) -> str:
+    with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - 4096))
         return file.read().decode(errors="replace")
     return ""

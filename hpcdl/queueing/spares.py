@@ -36,7 +36,7 @@ MAX_JOBS = 64  # for one run
 
 
 def other_waits(job: Job, job_ids_of: Callable[[Job], list[str]]) -> list[list[str]]:
-    """The other sets of jobs that may complete the --after runs. Each needs a job to wait for it."""
+    """The other sets of jobs that may complete the --after runs. A job must wait for each."""
     scheduler, spared = scheduler_named(job.site.scheduler), spared_jobs(job.request.after)
     if not (spared and (waited_for := job_ids_of(job))):
         return []
@@ -161,7 +161,7 @@ def _script(folder: RunDir, jobs: Mapping[RunDir, Job], waited_for: Sequence[str
         [
             "#!/bin/bash",
             *(line for line in lines if line.startswith(prefix)),
-            f"tail -c 65536 {quote(folder.scheduler_log)} 2>/dev/null  # this job's will replace it",
+            f"tail -c 65536 {quote(folder.scheduler_log)} 2>/dev/null  # ours will replace it",
             f"{spares_command(job)} enter {quote(folder.path)} || exit 0",
             f"exec bash {quote(folder.script)}\n",
         ]

@@ -1,6 +1,12 @@
-"""Real Slurm and Grid Engine clusters in private namespaces, and stand-ins for LSF and PBS."""
+"""Real clusters in private namespaces, and stand-ins for those that are not installed.
 
+PBS_TREE and LAVA_TREE name installed trees of OpenPBS and volclava: see their up scripts.
+"""
+
+import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,13 +17,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import eventually, require
+from tests.support import HPCDL, eventually, require
 
 HERE = Path(__file__).parent
 DAEMONS = {"slurm": "/usr/sbin/slurmctld", "sge": "/usr/sbin/sge_qmaster"}
+TREES = {"pbs": "PBS_TREE", "lava": "LAVA_TREE"}
 FAKE_COMMANDS = {
-    "lsf": "bsub bjobs bkill bhist blaunch bqueues bhosts",
-    "pbs": "qsub qstat qdel pbsdsh pbsnodes",
+    "lsf": "bsub bjobs bkill bhist bqueues bhosts lshosts blaunch",
+    "lava": "bsub bjobs bkill bhist bqueues bhosts lshosts lsrun brequeue",
+    "pbs": "qsub qstat qdel pbsdsh pbs_tmrsh pbsnodes",
 }
 
 
@@ -56,7 +64,10 @@ class Cluster:
 @contextmanager
 def started(scheduler, **settings):
     require(os.geteuid() == 0, f"a test {scheduler} cluster needs root")
-    require(os.path.exists(DAEMONS[scheduler]), f"{scheduler} is not installed (see .ci/run)")
+    if tree := TREES.get(scheduler):
+        settings |= {tree: os.environ[tree], "HPCDL_BIN": Path(sys.executable).parent}
+    else:
+        require(os.path.exists(DAEMONS[scheduler]), f"{scheduler} is not installed (see .ci/run)")
     folder = Path(tempfile.mkdtemp(prefix=f"{scheduler}-", dir="/tmp"))  # sockets need short paths
     environment = {"PATH": "/usr/sbin:/usr/bin", **{k: str(v) for k, v in settings.items()}}
     try:
@@ -74,9 +85,9 @@ def running_clusters():
     with ExitStack() as stack:
         clusters = {}
 
-        def get(scheduler):
+        def get(scheduler, **settings):
             if scheduler not in clusters:
-                clusters[scheduler] = stack.enter_context(started(scheduler))
+                clusters[scheduler] = stack.enter_context(started(scheduler, **settings))
             return clusters[scheduler]
 
         yield get
@@ -102,24 +113,83 @@ def sge(running_clusters, monkeypatch):
 
 @pytest.fixture
 def fake(tmp_path_factory, monkeypatch):
-    """`fake("lsf")` or `fake("pbs")`. Its hosts are all this machine, unless `on` is given."""
+    """`fake("lsf")`, "lava" or "pbs". Its hosts are all this machine, unless `on` is given."""
+    folders = []
 
-    def install(scheduler, *, on=None, site=""):
-        folder = tmp_path_factory.mktemp(scheduler)
+    def install(kind, *, on=None, site="", nodes=2, cores=8):
+        folder, scheduler = tmp_path_factory.mktemp(kind), kind.replace("lava", "lsf")
+        folders.append(folder)
         (folder / "bin").mkdir()
-        for name in FAKE_COMMANDS[scheduler].split():
-            program = folder / "bin" / name
-            script = HERE / "fake_scheduler.py"
+        for name in FAKE_COMMANDS[kind].split():
+            program, script = folder / "bin" / name, HERE / "stand_ins" / f"{scheduler}.py"
             program.write_text(
-                f'#!/bin/sh\nexec {sys.executable} -S {script} {folder} {name} "$@"\n'
+                f'#!/bin/sh\nexec {sys.executable} -E -S {script} {folder} {name} "$@"\n'
             )
             program.chmod(0o755)
-        found = Cluster(scheduler, folder).use(monkeypatch)
+        found = Cluster(kind, folder).use(monkeypatch)
+        monkeypatch.setenv("FAKE_NODES", str(nodes))
+        monkeypatch.setenv("FAKE_CORES", str(cores))
         if on:
             monkeypatch.setenv("FAKE_ON", str(on.folder))
         else:  # so that nothing looks the invented host names up
-            (folder / "site.yaml").write_text(f"scheduler: {scheduler}\ninterface: lo\n{site}")
+            profile = f"scheduler: {scheduler}\nask_scheduler: true\ninterface: lo\n{site}"
+            (folder / "site.yaml").write_text(profile)
             monkeypatch.setenv("HPCDL_SITE", str(folder / "site.yaml"))
         return found
 
-    return install
+    yield install
+    for job in (path for folder in folders for path in folder.glob("*.json")):
+        job.with_suffix(".killed").touch()  # which ends the process of one that still waits
+
+
+@dataclass
+class Login:
+    """A user's shell on a cluster. The working folder is the test's own."""
+
+    cluster: Cluster
+    home: Path | None = None  # the working folder, as a real cluster's hosts see it
+
+    def run(self, *words, status=0, env=None):
+        words = ["env", *(f"{name}={text}" for name, text in (env or {}).items()), *map(str, words)]
+        if self.home:
+            text = f"cd {self.home} && export XDG_STATE_HOME=$PWD/.state && {shlex.join(words)}"
+            words = [self.cluster.folder / "bin" / "member", text]
+        done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
+        return done
+
+    def hpcdl(self, *arguments, **options):
+        return self.run(*HPCDL, *arguments, **options)
+
+    def json(self, command, *arguments, **options):
+        return json.loads(self.hpcdl(command, "--json", *arguments, **options).stdout)
+
+    def queued(self):
+        """The numbers of the jobs that wait or hold nodes."""
+        if not self.home:
+            jobs = self.cluster.folder.glob("*.json")
+            listing = "\n".join(job.stem for job in jobs if '"ended"' not in job.read_text())
+        else:
+            listing = self.run("qstat" if self.is_pbs else "bjobs", status=None).stdout
+        return sorted(set(re.findall(r"(?m)^\d+", listing)))
+
+    @property
+    def is_pbs(self):
+        return self.cluster.scheduler == "pbs"
+
+
+@pytest.fixture
+def login(request, running_clusters, fake, monkeypatch):
+    """Parametrized by "pbs", "lava" or "lsf": an ordinary user of two nodes, real if possible."""
+    if not os.environ.get(TREES.get(request.param, "")):
+        yield Login(fake(request.param))
+        return
+    # With a domain, PBS knows its hosts by other names than `hostname` gives.
+    cluster = running_clusters(request.param, DOMAIN="cluster.test")
+    folder = Path(tempfile.mkdtemp(dir=cluster.folder / "home" / "member"))
+    os.chown(folder, folder.parent.stat().st_uid, folder.parent.stat().st_gid)
+    monkeypatch.chdir(folder)
+    user = Login(cluster, Path("/home/member", folder.name))
+    yield user
+    user.run("sh", "-c", "qdel $(qselect)" if user.is_pbs else "bkill 0", status=None)
+    eventually(lambda: not user.queued())

@@ -1,19 +1,21 @@
-"""The whole path on LSF and PBS, through stand-ins that follow their manuals."""
+"""The stand-ins against the real schedulers' transcripts, and what only a stand-in can show."""
 
 import json
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.jobs.helpers import AWKWARD, COUNTER, ECHO, echoed, ends, log, wait_for_log
-from tests.support import eventually, hpcdl, hpcdl_json
+from tests.clusters.transcripts import transcript
+from tests.jobs.helpers import log
+from tests.support import hpcdl, hpcdl_json
 
 SUBMIT = ["submit", "--run-dir", "run", "--engine", "torch"]
-both = pytest.mark.parametrize("scheduler", ["lsf", "pbs"])
 
 
 def test_sixty_four_lsf_hosts_give_the_right_hostfile(fake):
-    fake("lsf", site="nodes: {cores: 16}")  # 1,024 slots, so LSB_HOSTS is not set
+    fake("lsf", nodes=64, cores=16)  # 1,024 slots, so LSB_HOSTS is not set
     reply = hpcdl_json(*SUBMIT, "--nodes", 64, "--cpu", "--wait", "--", "true")
     assert (reply["job_id"], reply["state"]) == ("101", "completed")
     assert Path("run/x64.hosts").read_text() == "".join(f"node{n:02d}\n" for n in range(1, 65))
@@ -29,58 +31,35 @@ def test_lsf_runs_a_timing_job_through_mpirun_and_blaunch(slurm, fake):
     assert "ip2" in log()
 
 
-@both
-def test_a_job_a_sweep_and_a_follower(fake, scheduler):
-    fake(scheduler)
-    hpcdl(*SUBMIT, "--nodes", 2, "--", *ECHO, *AWKWARD, env={"INHERITED": "yes"})
-    sweep = ["--run-dir", "sweep", "--sweep", "n=1,2", "--after", "run"]
-    hpcdl("submit", *sweep, "--wait", "--", *ECHO, "{n}")
-    assert [rank["arguments"] for rank in echoed()] == [AWKWARD] * 2
-    assert {rank["environment"]["INHERITED"] for rank in echoed()} == {"yes"}
-    assert {rank["cwd"] for rank in echoed()} == {str(Path.cwd())}
-    assert [echoed(f"sweep/{n}")[0]["arguments"] for n in (1, 2)] == [["1"], ["2"]]
+@pytest.mark.slurm
+@pytest.mark.horovod
+@pytest.mark.parametrize("kind", ["pbs", "lava"])
+def test_mpirun_spans_nodes_through_a_launcher_that_has_no_shell(slurm, fake, kind):
+    fake(kind, on=slurm)
+    flags = ["--run-dir", "run", "--nodes", 2, "--engine", "horovod", "--wait"]
+    hpcdl("submit", *flags, "--", "hostname")
+    assert "[rank 1] node02" in log()
 
 
-@both
-@pytest.mark.clocked
-def test_a_script_outlives_its_walltime(fake, scheduler):
-    fake(scheduler)
-    hpcdl(*SUBMIT, "--requeue", "--time", "12s", "--grace", 4, "--wait", "--", *COUNTER, 80)
-    assert len(ends()) > 1
-    assert log().count("counting from 0") == 1
+@pytest.mark.parametrize(
+    ("kind", "name", "pattern"),
+    [
+        ("pbs", "openpbs-errors", r"echo true \| qsub.*|qdel 999.head"),
+        ("pbs", "openpbs-history", r"echo true \| qsub.*"),
+        ("lava", "volclava-errors", "bsub .*"),
+        ("lava", "volclava-jobs", "bjobs -o 'jobid jobindex.*|bkill 999"),
+    ],
+)
+def test_a_stand_in_takes_and_refuses_what_the_real_one_did(fake, kind, name, pattern):
+    def gist(reply):
+        return reply.returncode, re.sub(r"\d+", "N", reply.stdout), reply.stderr.split("\n")[0]
 
-
-@both
-def test_cancel_never_requeues(fake, scheduler):
-    cluster = fake(scheduler)
-    hpcdl(*SUBMIT, "--requeue", "--", *COUNTER, 3000)
-    wait_for_log("counting")
-    hpcdl("cancel", "run")
-    eventually(lambda: json.loads((cluster.folder / "101.json").read_text())["state"] == "ended")
-    assert [end["state"] for end in ends()] == ["cancelled"]
-    assert len(list(cluster.folder.glob("*.sh"))) == 1
-
-
-@both
-def test_a_refused_submission_shows_the_reason_and_leaves_nothing(fake, scheduler):
-    fake(scheduler)
-    done = hpcdl(*SUBMIT, "--nodes", 65, "--", "true", status=1)
-    assert ("Too many tasks" if scheduler == "lsf" else "resource limits") in done.stderr
-    assert not Path("run").exists()
-
-
-@both
-def test_site_init_learns_the_shape(fake, scheduler):
-    fake(scheduler)
-    hpcdl("site", "init", "mine")
-    site = json.loads(hpcdl("site", "show", "mine", "--json").stdout)
-    assert (site["scheduler"], site["nodes"]["cores"], site["nodes"]["count"]) == (
-        scheduler,
-        16,
-        64,
-    )
-    assert "--force" in hpcdl("site", "init", "mine", status=2).stderr
-    assert "mine" in hpcdl("site", "list").stdout
+    fake(kind)
+    replies = [reply for reply in transcript(name) if re.fullmatch(pattern, reply.args)]
+    assert replies
+    for real in replies:
+        ours = subprocess.run(["bash", "-c", real.args], capture_output=True, text=True)
+        assert gist(ours) == gist(real), real.args
 
 
 def test_status_and_cancel_over_a_thousand_runs_make_one_query_each(fake):

@@ -1,0 +1,177 @@
+"""The whole path on OpenPBS and volclava, real if PBS_TREE or LAVA_TREE is set, and on IBM LSF's
+stand-in."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.helpers import AWKWARD, COUNTER, ECHO, echoed, ends, log, wait_for_log
+from tests.support import eventually
+
+SUBMIT = ["submit", "--run-dir", "run", "--engine", "torch"]
+ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
+GATE = "until [ -e go ]; do sleep 0.1; done"
+
+everywhere = pytest.mark.parametrize("login", ["pbs", "lava", "lsf"], indirect=True)
+open_source = pytest.mark.parametrize("login", ["pbs", "lava"], indirect=True)
+on_pbs = pytest.mark.parametrize("login", ["pbs"], indirect=True)
+
+
+def takes_attempts(count, then="true"):
+    """A command that waits for the file `go`, and asks to be continued until that attempt."""
+    return ["sh", "-c", f'{GATE}; [ "$HPCDL_ATTEMPT" -ge {count} ] || exit 75; {then}']
+
+
+def require_real(login):
+    if not login.home:
+        pytest.skip("needs the real scheduler: set PBS_TREE or LAVA_TREE")
+
+
+def states(login, *runs):
+    found = login.json("status", *runs)
+    return [status["state"] for status in (found if isinstance(found, list) else [found])]
+
+
+@open_source
+@pytest.mark.parametrize("engine", ENGINES)
+def test_lenet_trains_on_two_nodes_and_outlives_its_walltime(login, engine):
+    require_real(login)
+    flags = ["--nodes", 2, "--cpu", "--solver", "lenet_solver.yaml", "--engine", engine]
+    limits = ["--set", "max_iter=4000", "--time", "1m", "--grace", 30, "--max-attempts", 30]
+    reply = login.json("submit", "--run-dir", "run", *flags, *limits, "--wait")
+    result = json.loads(Path("run/result.json").read_text())
+    assert (reply["state"], result["iterations"]) == ("completed", 4000)
+    assert result["test"]["accuracy"] >= 0.83
+    *earlier, _ = ends()
+    assert {(end["cause"], end["continued"]) for end in earlier} == {("walltime", True)}
+    assert log().count(f"2 ranks on 2 nodes, engine {engine}") == len(ends())
+    assert log().count("Resuming at iteration") == len(earlier)
+    eventually(lambda: not login.queued())
+
+
+@everywhere
+def test_a_job_a_sweep_and_their_followers(login):
+    folder = "run" if login.is_pbs else "a run"
+    first = ["--run-dir", folder, "--engine", "torch", "--nodes", 2, "--mem", "1G"]
+    gated = ["sh", "-c", f'{GATE}; exec "$@"', "-"]
+    inherited = {"INHERITED": "yes", "DROPOUT": ".5", "LINES_OF": "a\nJob Id: 1.head"}
+    login.hpcdl("submit", *first, "--", *gated, *ECHO, *AWKWARD, env=inherited)
+    sweep = ["--run-dir", "sweep", "--name", "search", "--sweep", "n=1,2", "--after", folder]
+    login.hpcdl("submit", *sweep, "--", "test", "{n}", "=", 1)
+    login.hpcdl("submit", "--run-dir", "good", "--after", "sweep/1", "--", "true")
+    login.hpcdl("submit", "--run-dir", "bad", "--after", "search", "--", "touch", "ran")
+    assert states(login, "search") == ["pending"] * 2
+    Path("go").touch()
+    login.hpcdl("wait", "good")
+    login.hpcdl("wait", "search", status=1)
+    assert states(login, "search") == ["completed", "failed"]
+    assert login.json("why", "bad")["cause"] == "dependency"
+    assert not Path("ran").exists()
+    assert [rank["arguments"] for rank in echoed(folder)] == [AWKWARD] * 2
+    assert {rank["environment"]["INHERITED"] for rank in echoed(folder)} == {"yes"}
+    assert {rank["cwd"] for rank in echoed(folder)} == {str(login.home or Path.cwd())}
+    modes = {Path(folder, name).stat().st_mode for name in ("rank0.json", "rank1.json")}
+    assert modes == {Path("go").stat().st_mode}
+
+
+@pytest.mark.parametrize("login", ["pbs", "lsf"], indirect=True)
+@pytest.mark.clocked
+def test_a_script_outlives_its_walltime(login):
+    login.hpcdl(*SUBMIT, "--requeue", "--time", "12s", "--grace", 4, "--wait", "--", *COUNTER, 80)
+    assert len(ends()) > 1
+    assert log().count("counting from 0") == 1
+
+
+@open_source
+def test_a_sweep_s_run_and_its_follower_go_on_after_several_attempts(login):
+    sweep = ["--requeue", "--max-attempts", 3, "--sweep", "n=1,2"]
+    login.hpcdl(*SUBMIT, *sweep, "--", *takes_attempts("{n}"))
+    follower = ["--run-dir", "next", "--after", "run", "--requeue", "--max-attempts", 2]
+    login.hpcdl("submit", *follower, "--", *takes_attempts(2))
+    Path("go").touch()
+    login.hpcdl("wait", "run", "next")
+    eventually(lambda: not login.queued())
+    assert [len(ends(run)) for run in ("run/1", "run/2", "next")] == [1, 2, 2]
+
+
+@everywhere
+def test_cancel_never_requeues(login):
+    login.hpcdl(*SUBMIT, "--requeue", "--", *COUNTER, 3000)
+    wait_for_log("counting")
+    login.hpcdl("cancel", "run")
+    eventually(lambda: not login.queued())
+    assert [end["state"] for end in ends()] == ["cancelled"]
+
+
+@open_source
+def test_the_scheduler_s_own_delete_never_requeues(login):
+    job_id = login.json(*SUBMIT, "--requeue", "--", *COUNTER, 3000)["job_id"]
+    wait_for_log("counting")
+    login.run("qdel" if login.is_pbs else "bkill", job_id)
+    eventually(lambda: not login.queued())
+    assert log().count("counting from") == 1
+    assert states(login, "run") != ["completed"]
+
+
+@on_pbs
+def test_spare_jobs_are_seen_and_go_when_the_run_fails(login):
+    done = login.hpcdl(*SUBMIT, "--requeue", "--", *takes_attempts(2, then="false"))
+    assert "4 spare jobs" in done.stderr
+    numbers = login.queued()
+    assert len(numbers) == 5
+    assert login.json("status", numbers[-1])["run"].endswith("/run")
+    Path("go").touch()
+    login.hpcdl("wait", "run", status=1)
+    eventually(lambda: not login.queued())
+    assert [end["cause"] for end in ends()] == ["stopped", "rank_failed"]
+
+
+@on_pbs
+def test_a_run_that_is_out_of_spare_jobs_shows_the_refusal(login):
+    Path("site.yaml").write_text("scheduler: pbs\nspare_jobs: 1\n")
+    Path("go").touch()
+    login.hpcdl(*SUBMIT, "--site", "site.yaml", "--requeue", "--", *takes_attempts(3))
+    eventually(lambda: len(ends()) == 2 and not login.queued())
+    assert "Bad UID for job execution" in login.hpcdl("why", "run").stdout
+    login.hpcdl("resume", "run", "--wait")
+    assert len(ends()) == 3
+
+
+@everywhere
+def test_what_could_never_start_is_refused_and_leaves_nothing(login):
+    for flags, message in (
+        (["--nodes", 64, "--cpu"], "at most 2"),
+        (["--cores", 9], "at most 8 per node"),
+        (["--gpus", 5], "at most 4 per node|no way to say --gpus"),
+        (["--mem", "1T"], "could never start"),
+        (["--queue", "nope"], "no queue 'nope'"),
+    ):
+        assert re.search(message, login.hpcdl(*SUBMIT, *flags, "--", "true", status=2).stderr)
+    done = login.hpcdl(*SUBMIT, "--directive", "-q nope", "--", "true", status=1)
+    assert re.search("Unknown queue|No such queue", done.stderr)
+    assert not Path("run").exists()
+    assert login.queued() == []
+
+
+@everywhere
+def test_whole_nodes_are_asked_for_by_their_size_with_a_profile_or_without(login):
+    login.hpcdl("site", "init", "--output", "mine.yaml")
+    assert "--force" in login.hpcdl("site", "init", "--output", "mine.yaml", status=2).stderr
+    wanted = "select=2:ncpus=8:mem=64GB" if login.is_pbs else r"-n 16\b.*span\[ptile=8\]"
+    for site in ([], ["--site", "mine.yaml"]):
+        script = login.hpcdl("submit", *site, "--nodes", 2, "--cpu", "--dry-run").stdout
+        assert re.search(wanted, script, re.DOTALL)
+
+
+@on_pbs
+def test_run_counts_the_cores_of_chunks_that_share_a_host(login):
+    require_real(login)
+    Path("own.sh").write_text(
+        "#PBS -V -l select=2:ncpus=2 -l place=pack\ncd $PBS_O_WORKDIR\nPATH=$PBS_O_PATH\n"
+        "hpcdl run --run-dir run --engine torch -- true\n"
+    )
+    login.run("qsub", "own.sh")
+    eventually(ends)
+    assert json.loads(Path("run/run.json").read_text())["resources"]["cores"] == 4
