@@ -12,7 +12,12 @@ _FIX = "Check the free space, your quota and the folder's permissions."
 
 @contextmanager
 def replacing(
-    path: Path, *, exclusive: bool = False, private: bool = False, synced: bool = True, fix: str = _FIX
+    path: Path,
+    *,
+    exclusive: bool = False,
+    private: bool = False,
+    synced: bool = True,
+    fix: str = _FIX,
 ) -> Iterator[Path]:
     """Yield a path for a file or folder. It becomes `path` if the block succeeds, else it goes.
 

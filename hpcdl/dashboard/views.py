@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import re
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property

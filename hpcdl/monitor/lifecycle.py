@@ -9,7 +9,8 @@ Any phase is UNSURE while the facts cannot be had. Only from OVER may a run be g
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hpcdl.base.timers import Timers
@@ -47,6 +48,7 @@ class Answer:
 
     job_id: str | None = None
     entry: QueueEntry | None = None
+    listed: Mapping[str, QueueEntry] = field(default_factory=dict)  # spare jobs are among these
     error: str | None = None
     is_elsewhere: bool = False  # this machine does not have its commands
 

@@ -29,6 +29,8 @@ class Status:
     name: str = ""
     state: State = "unknown"
     job_id: str | None = None
+    job_ids: list[str] = field(default_factory=list)  # with its spare jobs
+    due_spares: list[str] = field(default_factory=list)
     scheduler: str = LOCAL.name
     attempts: int = 0
     lease: leases.Lease | None = None  # of the present job's latest attempt
@@ -96,6 +98,8 @@ def recorded_status(run: RunDir) -> Status:
         submission = Submission(scheduler=summary.site.scheduler, job_id=None, tag=_LOST_TAG)
     if submission and submission.scheduler in SCHEDULERS:
         status.job_id, status.scheduler = submission.job_id, submission.scheduler
+        status.job_ids = submission.job_ids[::-1]  # so that deleting one releases no other
+        status.due_spares = read(submissions.due_spares, submission) or []
     status.attempts, lease = leases.attempts_started(run), read(leases.newest_lease)
     end = read(read_end, status.attempts) if status.attempts else None
     is_done = bool(submission and submission.continues and end and end.state == "completed")
@@ -137,13 +141,14 @@ def find_job(scheduler: Scheduler, run: RunDir, submission: Submission) -> str |
 def _ask(scheduler: Scheduler, open_runs: list[Status]) -> list[Answer]:
     try:
         job_ids = _job_ids(scheduler, open_runs)
-        known = [job_id for job_id in job_ids if job_id]
+        spares = (job_id for status in open_runs for job_id in status.job_ids)
+        known = list(dict.fromkeys(filter(None, [*job_ids, *spares])))
         entries = scheduler.query(known) if known else {}
     except SchedulerError as error:
         is_elsewhere = scheduler.has_queue and str(error).startswith("cannot run")
         answer = Answer(error=str(error), is_elsewhere=is_elsewhere and not scheduler.location())
         return [replace(answer, job_id=status.job_id) for status in open_runs]
-    return [Answer(job_id=job_id, entry=entries.get(job_id or "")) for job_id in job_ids]
+    return [Answer(job_id=one, entry=entries.get(one or ""), listed=entries) for one in job_ids]
 
 
 def _job_ids(scheduler: Scheduler, open_runs: list[Status]) -> list[str | None]:
@@ -166,9 +171,14 @@ def _with_answer(status: Status, answer: Answer, watch_until: float) -> Status:
         asked_about, status = status.facts.submission, _after_a_beat(status.run, watch_until)
         if status.facts.submission != asked_about:  # it has changed hands as we asked
             return statuses([status.run])[0]
+        for spare in status.due_spares:
+            if (entry := answer.listed.get(spare)) and entry.state in ACTIVE:
+                status.job_id, answer = spare, replace(answer, job_id=spare, entry=entry)
+                break
     verdict = judge(status.facts, answer, timers())
     status.phase, status.state, status.doubt = verdict.phase, verdict.state, verdict.doubt
     status.job_id, status.entry = status.job_id or answer.job_id, answer.entry
+    status.job_ids = status.job_ids or list(filter(None, [status.job_id]))
     if not status.is_recorded:
         status.query_error = answer.error or status.query_error
     return status

@@ -161,11 +161,11 @@ def _with_memory_evidence(end: AttemptEnd, cause: Cause | None) -> AttemptEnd:
 
 def _cause(status: Status, said: str) -> Cause | None:
     """What the scheduler's word, and its log, say ended the job."""
-    return scheduler_named(status.scheduler).cause_in(f"{said} {_scheduler_log(status.run)}")
+    return scheduler_named(status.scheduler).cause_in(f"{said} {_tail(status.run.scheduler_log)}")
 
 
-def _scheduler_log(run: RunDir) -> str:
-    with suppress(OSError), run.scheduler_log.open("rb") as file:
+def _tail(log: Path) -> str:
+    with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - 4096))
         return file.read().decode(errors="replace")
     return ""

@@ -58,12 +58,12 @@ def _mark(status: Status, *, is_accepted: bool) -> bool:
 
 def _cancel_jobs(name: str, found: list[Status]) -> None:
     scheduler, unfound = scheduler_named(name), []
-    job_ids = {status.run: [status.job_id] for status in found if status.job_id}
+    job_ids = {status.run: list(status.job_ids) for status in found if status.job_ids}
     for status in (status for status in found if status.may_be_alive):
         latest = recorded_status(status.run)  # a successor may have been queued as we looked
         if latest.facts.submission != status.facts.submission or status.doubt is Doubt.NO_ANSWER:
             if latest.job_id:
-                job_ids.setdefault(status.run, []).append(latest.job_id)
+                job_ids.setdefault(status.run, []).extend(latest.job_ids)
             elif latest.facts.submission and latest.facts.submission.tag:
                 unfound.append(status.run)
     if listed := list(dict.fromkeys(one for own in job_ids.values() for one in own)):

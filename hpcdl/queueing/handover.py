@@ -90,8 +90,8 @@ def hand_over(
     continues: bool = False,
     is_automatic: bool = False,
     fill: Callable[[], None] = lambda: None,
-) -> None:
-    """Write the runs, and submit `script`. If the scheduler refuses, they are as they were.
+) -> str:
+    """Write the runs, submit `script`, and return the job's id. A refusal leaves them as they were.
 
     `previous` is the submission that was found to be over or, if `is_automatic`, that is being
     replaced. `fill` is called once the folder is ours.
@@ -133,6 +133,7 @@ def hand_over(
             raise
         undo.pop_all()
     _confirm(scheduler, folder, claims, job_id)
+    return job_id
 
 
 def _claim(run: RunDir, submission: Submission, undo: ExitStack, *, clear: bool) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError, reported_errors
 from hpcdl.base.files import write_text
 from hpcdl.base.log import warn
 from hpcdl.base.timers import timers
@@ -20,6 +20,7 @@ from hpcdl.launch.channel import host_answers
 from hpcdl.launch.policy import History, Limits, Next, decide
 from hpcdl.monitor.status import Status, statuses
 from hpcdl.queueing.resume import replace_job
+from hpcdl.queueing.spares import has_successor
 from hpcdl.runs import leases
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
@@ -85,7 +86,7 @@ def after_node_failure(run: RunDir, step: Next, end: AttemptEnd) -> None:
     submission = read_submission(run)
     if not record_end(run, end) or not submission or not submission.job_id:
         return  # another witness is dealing with it, or there is no job
-    if step is Next.RETRY_ELSEWHERE:
+    if step is Next.RETRY_ELSEWHERE and not has_successor(run):
         try:
             with within(timers().requeue, each=_COMMAND_SECONDS):
                 replace_job(run, avoiding=end.host)
@@ -119,6 +120,8 @@ def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
 def recover(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
+        if has_successor(run):
+            sys.exit(EXIT_CONTINUE)
         go_back_in_queue(run)
         return
     for _ in range(_PROBES):  # a node on its way down may still answer

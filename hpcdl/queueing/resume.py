@@ -13,7 +13,7 @@ from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.base.log import note, warn
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import statuses
-from hpcdl.queueing import checks, preflight
+from hpcdl.queueing import checks, preflight, spares
 from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.handover import UnconfirmedError, hand_over, require_idle
 from hpcdl.queueing.resources import resolve_resources
@@ -62,7 +62,9 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     announce(job)
     script = _script(job, run)
     verify(job, script)
-    hand_over(run, {run: job}, script, previous=idle.facts.submission, continues=True)
+    waits = spares.other_waits(job, partial(waited_for, run=run))
+    job_id = hand_over(run, {run: job}, script, previous=idle.facts.submission, continues=True)
+    spares.queue_spares(run, {run: job}, job_id, waits)
 
 
 def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
@@ -76,13 +78,16 @@ def replace_job(run: RunDir, *, avoiding: str | None = None) -> None:
         job = replace(job, request=replace(job.request, exclude=[*job.request.exclude, avoiding]))
     script = _script(job, run)
     verify(job, script)
-
+    waits = spares.other_waits(job, partial(waited_for, run=run))
     scheduler, abandoned = scheduler_named(job.site.scheduler), []
 
     def send() -> None:
         try:
             if read_submission(run) == old:  # else the last try's job has turned up, and started
-                hand_over(run, {run: job}, script, previous=old, continues=True, is_automatic=True)
+                job_id = hand_over(
+                    run, {run: job}, script, previous=old, continues=True, is_automatic=True
+                )
+                spares.queue_spares(run, {run: job}, job_id, waits)
         except UnconfirmedError as error:
             abandoned.append(error.tag)
             raise
@@ -117,7 +122,7 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
         if is_waiting and status.job_id and not status.facts.cancellation:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
             with suppress(SchedulerError):  # if the old job starts, it does nothing
-                persistently(partial(scheduler_named(status.scheduler).cancel, [status.job_id]))
+                persistently(partial(scheduler_named(status.scheduler).cancel, status.job_ids))
 
 
 def _with_living_python(job: Job) -> Job:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from hpcdl.queueing.launch_flags import command_line, launch_flags
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
+from hpcdl.runs.submissions import spared_jobs
 from hpcdl.schedulers import variables
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
@@ -39,9 +41,10 @@ def render_script(
     import jinja2
 
     site, request, resources = job.site, job.request, job.resources
-    prefix = scheduler_named(site.scheduler).directive_prefix
+    scheduler = scheduler_named(site.scheduler)
+    prefix = scheduler.directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
-    _, libraries, python, *own_flags = variables.own_python()
+    _, libraries, _, *own_flags = _own_python(job)
     context: dict[str, Any] = {
         "job": job,
         "site": site,
@@ -54,6 +57,10 @@ def render_script(
         "rerunnable": job.is_resumable or request.retries > 0,
         "extra_directives": [f"{prefix} {line}" for line in extra],
         "after": after_job_ids,
+        "spared": [
+            scheduler.dependency_id(one) for ids in spared_jobs(request.after) for one in ids
+        ],
+        "umask": f"{_umask():03o}",
         "array": array,
         "modules": [
             *site.modules,
@@ -65,7 +72,8 @@ def render_script(
         "kmp_affinity": KMP_AFFINITY,
         "python_bin": str(Path(job.python).parent),
         "own_libraries": libraries,
-        "own_flags": own_flags if job.python == python else ["-I"],
+        "own_flags": own_flags,
+        "spares_command": spares_command(job),
         "ranks_libraries": variables.RANKS_LIBRARIES,
         "conda_base": _conda_base(),
         "command_line": command_line(job),
@@ -82,7 +90,8 @@ def render_script(
         line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise InputError(f"{file}{line}: cannot render the template: {error}.") from None
     dropped = tuple(f"{prefix} {start}" for start in site.drop_directives)
-    return "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+    text = "\n".join(line for line in text.split("\n") if not line.startswith(dropped))
+    return scheduler.in_dialect(text, site)
 
 
 def _template(folders: tuple[Path, ...], scheduler: str, source: str | None) -> "jinja2.Template":
@@ -116,6 +125,22 @@ def _environment(folders: tuple[Path, ...]) -> "jinja2.Environment":
     )
     environment.filters |= {"quote": quote, "clock": format_clock}
     return environment
+
+
+def spares_command(job: Job) -> str:
+    return " ".join(map(quote, [*_own_python(job), "-m", "hpcdl.queueing.spares"]))
+
+
+def _own_python(job: Job) -> list[str]:
+    env, libraries, python, *flags = variables.own_python()
+    return [env, libraries, job.python, *(flags if job.python == python else ["-I"])]
+
+
+def _umask() -> int:
+    """Read, not set and put back: another thread may be making a file."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+    return 0o022
 
 
 def _conda_base() -> str | None:

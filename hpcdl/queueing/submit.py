@@ -7,12 +7,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.files import make_folder, write_text
+from hpcdl.base.files import make_folder
 from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
-from hpcdl.queueing import checks, preflight
+from hpcdl.queueing import checks, preflight, spares
 from hpcdl.queueing.by_hand import unwritten_lines, without_secrets
 from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, require_idle
 from hpcdl.queueing.prepare import Prepared, prepare
@@ -54,13 +54,15 @@ def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
         jobs = prepared.placed(folder)
         script = _script(folder, jobs, prepared.name)
         verify(first, script)
+        waits = spares.other_waits(first, waited_for)
 
         def fill() -> None:
             if prepared.stage:
                 prepared.stage.copy(folder, first.command)
 
-        hand_over(folder, jobs, script, previous=idle.facts.submission, fill=fill)
+        job_id = hand_over(folder, jobs, script, previous=idle.facts.submission, fill=fill)
     _follow(folder, first)
+    spares.queue_spares(folder, jobs, job_id, waits)
     return folder, list(jobs)
 
 

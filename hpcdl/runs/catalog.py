@@ -14,7 +14,7 @@ from hpcdl.base.paths import absolute
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
 from hpcdl.runs.submissions import read_submission
-from hpcdl.runs.summary import read_summary
+from hpcdl.runs.summary import read_summary, sweep_name
 
 
 def runs_folder() -> Path:
@@ -130,15 +130,13 @@ def find_run(word: str) -> RunDir:
 def _names(run: RunDir) -> set[str]:
     names = {run.path.name}
     with suppress(HpcdlError):  # one damaged file must not hide the others
-        names.add(read_summary(run).name)
+        summary = read_summary(run)
+        names |= {summary.name, sweep_name(summary.name, summary.sweep)}
     with suppress(HpcdlError):
         if submission := read_submission(run):
-            for job_id in filter(None, [submission.job_id, *submission.earlier_job_ids]):
-                names |= {
-                    job_id,
-                    job_id.partition(";")[0],
-                    re.split(r"\D", job_id)[0],
-                }  # and its bare number
+            for job_id in [*submission.job_ids, *submission.earlier_job_ids]:
+                bare_number = re.split(r"\D", job_id)[0]
+                names |= {job_id, job_id.partition(";")[0], bare_number}
     return names
 
 

@@ -6,12 +6,13 @@ one run, only one does. job.json is a copy of the newest.
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError
-from hpcdl.runs.attempts import numbers_in
+from hpcdl.runs.attempts import numbers_in, read_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_typed, write_json
 from hpcdl.runs.leases import attempts_started
@@ -29,6 +30,14 @@ class Submission:
     counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
     earlier_job_ids: list[str] = field(default_factory=list)
     submitted_at: float = field(default_factory=time.time)
+    # Jobs queued ahead, each with the job that it would continue. One with None would begin the
+    # run in place of `job_id`, because it waits for another of an --after run's jobs.
+    spare_jobs: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def job_ids(self) -> list[str]:
+        """Every job that may yet work on the run."""
+        return list(dict.fromkeys(filter(None, [self.job_id, *self.spare_jobs])))
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -119,6 +128,28 @@ def mark_cancelled(run: RunDir, cancellation: Cancellation | None = None) -> boo
         run.cancellation_file.touch()
         return True
     return False
+
+
+def due_spares(run: RunDir, submission: Submission) -> list[str]:
+    """The spare jobs that would take the run over if they started now."""
+    if not submission.spare_jobs or is_cancelled(run) or setup_failure(run) is not None:
+        return []
+    predecessor = None
+    if (attempt := attempts_started(run)) >= submission.first_attempt:
+        end, predecessor = read_end(run, attempt), submission.job_id
+        if not (end and end.continued):
+            return []
+    return [
+        job_id
+        for job_id, after in submission.spare_jobs.items()
+        if after == predecessor and job_id != submission.job_id
+    ]
+
+
+def spared_jobs(folders: Iterable[str]) -> list[list[str]]:
+    """For each of those runs that has spare jobs, all its jobs: any of them may complete it."""
+    found = (read_submission(RunDir(Path(folder))) for folder in folders)
+    return [submission.job_ids for submission in found if submission and submission.spare_jobs]
 
 
 def is_cancelled(run: RunDir) -> bool:

@@ -4,6 +4,7 @@ Every field is one of `Job`'s, by the same name. It holds no argument and no var
 is kept in summary.json for the users who cannot read run.json.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -46,6 +47,11 @@ class Summary(Struct, kw_only=True):
     training: TrainingSummary | None = None
     sweep: dict[str, str] = {}
     created_at: float = 0.0
+
+
+def sweep_name(run_name: str, point: Mapping[str, str]) -> str:
+    """A sweep's runs are named after it, and their values."""
+    return run_name.removesuffix("".join(f" {key}={value}" for key, value in point.items()))
 
 
 def read_summary(run: RunDir) -> Summary:

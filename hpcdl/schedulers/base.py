@@ -21,10 +21,17 @@ from hpcdl.schedulers import variables
 from hpcdl.schedulers.commands import NO_ANSWER, NoAnswerError
 from hpcdl.schedulers.commands import SchedulerError as SchedulerError
 from hpcdl.schedulers.commands import call as call
+from hpcdl.schedulers.commands import call_for_each as call_for_each
 from hpcdl.schedulers.commands import output_of as output_of
 from hpcdl.sites.profile import Site
 
 _KERNEL_MARKS: dict[Cause, str] = {"out_of_memory": r"oom[-_]kill|memory (usage )?limit"}
+
+# For a scheduler that cleans up after a task as soon as it ends, as a detaching daemon seems to.
+ATTACHED_MPI_DAEMONS = {
+    "OMPI_MCA_orte_leave_session_attached": "1",
+    "PRTE_MCA_prte_leave_session_attached": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,6 @@ class Scheduler(ABC):
     submit_program: ClassVar[str]
     directive_prefix: ClassVar[str] = "#"
     forbidden_in_paths: ClassVar[str] = ""
-    mpirun_remote_shell: ClassVar[str | None] = None  # where Open MPI would otherwise use ssh
     hydra_launcher: ClassVar[str] = "ssh"  # MPICH's and Intel MPI's, if there is no such shell
     open_mpi_component: ClassVar[str | None] = None  # that reads this scheduler's allocation
 
@@ -97,6 +103,10 @@ class Scheduler(ABC):
     requeues_by_command: ClassVar[bool] = False  # a job may call `requeue` for itself
     requeues_by_exit_status: ClassVar[bool] = False
     harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
+    exclusive_grants_cores: ClassVar[bool] = False  # all of the node's, however few were asked for
+    priorities: ClassVar[range] = range(-(2**31), 2**31)
+    raising_priority_needs_rights: ClassVar[bool] = False
+    other_cluster_mark: ClassVar[str | None] = None  # in a directive that sends the job there
 
     # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
     id_shape: ClassVar[str] = r"(\d+)"
@@ -108,6 +118,11 @@ class Scheduler(ABC):
     # Patterns for its reasons why a job waits, where waiting longer will not help.
     never_starts_mark: ClassVar[str | None] = None
     held_mark: ClassVar[str | None] = None
+
+    @property
+    def mpirun_remote_shell(self) -> str | None:
+        """A program that is called as rsh is, where an MPI would otherwise use ssh."""
+        return None
 
     def location(self) -> Path | None:
         """The folder on PATH that holds this scheduler's commands."""
@@ -121,6 +136,10 @@ class Scheduler(ABC):
                     f"{self.name} cannot express the path {str(path)!r}, because of the "
                     f"{character!r} in it. Choose another place with --run-dir."
                 )
+
+    def in_dialect(self, script: str, site: Site) -> str:
+        """A rendered script, with what no template can do for this site."""
+        return script
 
     def verify(self, script: str, site: Site) -> None:  # noqa: B027
         """Raise InputError if the scheduler's own dry run says that the job could never start."""
@@ -144,6 +163,10 @@ class Scheduler(ABC):
 
     def requeue(self, job_id: str) -> None:
         raise SchedulerError(f"{self.title} does not let a job requeue itself.")
+
+    def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
+        """Queue a job that the scheduler deletes if that other one exits 0."""
+        raise SchedulerError(f"{self.title} needs no spare jobs. Set spare_jobs to 0.")
 
     @abstractmethod
     def task_id(self, job_id: str, index: int) -> str:
@@ -237,6 +260,14 @@ class Scheduler(ABC):
     def discover(self) -> dict[str, Any]:
         """Site profile keys, from questioning the live scheduler."""
         return {}
+
+    def discover_dialect(self) -> dict[str, Any]:
+        """Those that are asked for even where there is a profile, since no job runs without."""
+        return {}
+
+    def first_profile(self) -> dict[str, Any]:
+        """What `site init` writes."""
+        return self.discover()
 
     def _submitted_id(self, reply: subprocess.CompletedProcess[str]) -> str:
         """Where a wrapper's own words leave any doubt, the newest that the scheduler lists."""

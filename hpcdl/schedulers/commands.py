@@ -110,6 +110,14 @@ def output_of(command: Sequence[str], *, tolerating: Sequence[str] = ()) -> str:
     return reply.stdout
 
 
+def call_for_each(command: Sequence[str], *, tolerating: str) -> None:
+    """For a command that complains of each job on a line. One harmless line excuses no other."""
+    reply = call(command)
+    lines = reply.stderr.strip().splitlines() or [f"exit {reply.returncode}"]
+    if reply.returncode and (errors := [line for line in lines if not re.search(tolerating, line)]):
+        raise failure_of(command[0], " ".join(errors))
+
+
 def failure_of(program: str, said: str) -> SchedulerError:
     kind = NoAnswerError if NO_ANSWER.search(said) else SchedulerError
     return kind(f"{program} failed: {said[:500]}")

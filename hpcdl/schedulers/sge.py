@@ -42,6 +42,8 @@ class Sge(Scheduler):
     open_mpi_component = "gridengine"
     grants_slots = True
     requeues_by_exit_status = True
+    priorities = range(-1023, 1025)
+    raising_priority_needs_rights = True
     books_job_resources_on_first_node = True
     harmless_signals = (signal.SIGUSR1,)  # the notice of a suspension
     id_shape = r"(\d+)(?:\.\d+-\d+:\d+)?"

@@ -16,6 +16,7 @@ from hpcdl.base.hostlist import expand_node_list
 from hpcdl.rank.environment import Position, position_in
 from hpcdl.runs.attempts import Cause, State
 from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers import slurm_discovery
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -54,6 +55,9 @@ class Slurm(Scheduler):
     hydra_launcher = "slurm"
     open_mpi_component = "slurm"
     has_qos = True
+    exclusive_grants_cores = True
+    raising_priority_needs_rights = True
+    other_cluster_mark = r"(^|\s)(-M|--clusters?\b)"
     has_least_walltime = True
     can_start_on_some_hosts = False  # srun numbers its tasks in Slurm's order, not a hostfile's
     id_shape = r"(\d+(?:;[\w.-]*\w)?)"  # with its cluster, if one was chosen
@@ -206,36 +210,13 @@ class Slurm(Scheduler):
         return [RemoteStart([*command, "--mpi=none"], "SLURM_PROCID")]
 
     def discover(self) -> dict[str, Any]:
-        queues: dict[str, dict[str, Any]] = {}
-        default, types, ratios = None, set(), []
-        for line in output_of(["sinfo", "-h", "-e", "-o", "%P|%l|%D|%c|%m|%G|%s"]).splitlines():
-            name, limit, nodes, cores, memory, gres, job_size = line.strip().split("|")
-            if name.endswith("*"):
-                default = name = name[:-1]
-            cards = re.findall(r"gpu:(?:([^:,(]+):)?(\d+)", gres)
-            types |= {kind for kind, _ in cards if kind}
-            gpus = sum(int(count) for _, count in cards)
-            ratios += [max(1, int(cores) // gpus)] if gpus else []
-            queue = queues.setdefault(name, {"max_nodes": 0, "cores": 0, "gpus": 0, "memory": "0M"})
-            least, _, most = job_size.partition("-")
-            queue["min_nodes"] = max(1, int(least))
-            queue["max_nodes"] += int(nodes)
-            if (most or least).isdigit():
-                queue["max_nodes"] = min(queue["max_nodes"], int(most or least))
-            queue["cores"] = max(queue["cores"], int(cores))
-            queue["gpus"] = max(queue["gpus"], gpus)
-            queue["memory"] = f"{max(int(queue['memory'][:-1]), int(memory))}M"
-            if limit[0].isdigit():
-                queue["max_time"] = limit if limit.count(":") == 2 else f"0:{limit}"
-        found: dict[str, Any] = {"queue": default, "queues": queues}
-        if ratios:
-            with_gpus = [name for name, queue in queues.items() if queue["gpus"]]
-            found["gpus"] = {
-                "cores_per_gpu": min(ratios),
-                "types": sorted(types),
-                "queue": default if default in with_gpus else with_gpus[0],
-            }
-        return found
+        if "SBATCH_CLUSTERS" in os.environ or "SLURM_CLUSTERS" in os.environ:
+            return {}  # jobs go to a cluster that scontrol does not describe
+        found = slurm_discovery.discover()
+        return found | {"default_queue": os.getenv("SBATCH_PARTITION") or found["default_queue"]}
+
+    def first_profile(self) -> dict[str, Any]:
+        return slurm_discovery.suggested_keys(slurm_discovery.discover())
 
 
 def _own_jobs() -> list[str]:

@@ -1,7 +1,6 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
 import itertools
-import re
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
