@@ -6,6 +6,7 @@ import re
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.quoting import quote

@@ -1,4 +1,4 @@
-"""Writing from another thread, so that a reader or a disk that pauses cannot stop the supervisor."""
+"""Writing from another thread, so that a paused reader or disk cannot stop the supervisor."""
 
 import threading
 from collections.abc import Callable
