@@ -1,15 +1,14 @@
 """A training step on one GPU: hpcdl against plain and tuned PyTorch.
 
-    python benchmarks/gpu_step.py PLAIN_SCRIPT
+    python benchmarks/gpu_step.py
 
-PLAIN_SCRIPT has a table `NETS` of (build, shape, classes). Each contender keeps a process of its
-own, since cuDNN's settings and choices are a process's. They are timed in turn.
+Each contender keeps a process of its own, since cuDNN's settings and choices are a process's.
+They are timed in turn.
 """
 
 import argparse
 import multiprocessing
 import os
-import runpy
 import statistics
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
+import plain_torch
 import torch
 
 from hpcdl.bench.requests import plan_timing
@@ -51,8 +51,8 @@ _steps: list[Steps] = []  # this process's contender
 _settings = ExitStack()
 
 
-def torch_steps(script: str, name: str, words: list[str]) -> Steps:
-    build, shape, classes = runpy.run_path(script)["NETS"][name]
+def torch_steps(name: str, words: list[str]) -> Steps:
+    build, shape, classes = plain_torch.NETS[name]
     batch, tuned = NETS[name][0], "tuned" in words
     torch.backends.cudnn.benchmark = tuned
     layout = torch.channels_last if tuned else torch.contiguous_format
@@ -107,10 +107,8 @@ def hpcdl_steps(name: str, words: list[str]) -> Steps:
     return steps
 
 
-def prepare(script: str, name: str, program: str, words: list[str]) -> None:
-    _steps[:] = [
-        hpcdl_steps(name, words) if program == "hpcdl" else torch_steps(script, name, words)
-    ]
+def prepare(name: str, program: str, words: list[str]) -> None:
+    _steps[:] = [hpcdl_steps(name, words) if program == "hpcdl" else torch_steps(name, words)]
     step_ms(5)
 
 
@@ -124,7 +122,6 @@ def step_ms(count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("plain")
     parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
@@ -140,9 +137,9 @@ def main() -> None:
     # cuDNN times its algorithms in an eager pass with the GPU to itself. Compilers run together.
     for (name, program, words), pool in pools.items():
         eager = [word for word in words.split() if word != "compile"]
-        pool.submit(prepare, arguments.plain, name, program, eager).result()
+        pool.submit(prepare, name, program, eager).result()
     for future in [
-        pool.submit(prepare, arguments.plain, name, program, words.split())
+        pool.submit(prepare, name, program, words.split())
         for (name, program, words), pool in pools.items()
         if "compile" in words
     ]:

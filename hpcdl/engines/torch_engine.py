@@ -62,7 +62,7 @@ class TorchEngine(Engine):
         cards[self.rank] = _card_number(device)
         with self._communicating():
             dist.all_reduce(cards)
-        self._through_host = len(cards.unique()) < self.size
+        self._through_host = len(set(cards.tolist())) < self.size
         if self._through_host and self.rank == 0:
             note("Some ranks share a GPU, so all exchange through host memory, without NCCL.")
 
