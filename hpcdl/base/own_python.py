@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_PACKAGES = ("hpcdl", "click", "jinja2", "msgspec", "psutil", "yaml")
+_PACKAGES = ("hpcdl", "click", "jinja2", "msgspec", "psutil", "chardet")
 # python -I -c THIS PATH -m MODULE ...
 _WITH_PATH = (
     "import runpy, sys; sys.path[:] = sys.argv[1].split(':'); del sys.argv[1:3]; "
@@ -22,7 +22,7 @@ def isolating_flags() -> list[str]:
     if sys.orig_argv[1:4] == ["-I", "-c", _WITH_PATH]:
         return sys.orig_argv[1:5]
     users = _users_folders()
-    if not any(_folder_of(name) in users for name in _PACKAGES):
+    if not users or not any(_folder_of(name) in users for name in _PACKAGES):
         if site.USER_SITE not in sys.path:
             return ["-I"]
         path = [folder for folder in sys.path[1:] if folder not in users]

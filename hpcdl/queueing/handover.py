@@ -114,11 +114,9 @@ def hand_over(
         fill()
         for run, job in jobs.items():
             write_job(run, job)
-            write_text(
-                run.script, script if run == folder else render_script(job, run), private=True
-            )
-        if folder not in jobs:
-            write_text(folder.script, script, private=True)
+            if run != folder:
+                write_text(run.script, render_script(job, run), private=True, synced=False)
+        write_text(folder.script, script, private=True)
         catalog.remember(folder)
         try:
             job_id = _send(scheduler, folder, billed_site(first), claims)

@@ -66,9 +66,10 @@ def read_submission(run: RunDir) -> Submission | None:
 
 
 def write_submission(run: RunDir, submission: Submission) -> None:
-    if submission.number:
-        write_json(_file(run, submission.number), asdict(submission))
-    write_json(run.submission_file, asdict(submission))
+    fields = asdict(submission)
+    if submission.number:  # a sweep's runs are many, and each could be found by its folder
+        write_json(_file(run, submission.number), fields, synced=not submission.array_index)
+    write_json(run.submission_file, fields, synced=not submission.number)
 
 
 def successor(old: Submission | None, scheduler: str, first_attempt: int) -> Submission:

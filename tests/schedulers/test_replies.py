@@ -12,7 +12,7 @@ from hpcdl.base.hostlist import expand_node_list
 from hpcdl.base.timers import Timers
 from hpcdl.launch.allocation import slice_here
 from hpcdl.launch.context import Context
-from hpcdl.launch.starters.commands import agent_commands
+from hpcdl.launch.starters.commands import plan_launch
 from hpcdl.queueing.foreground import record_for
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.request import Request
@@ -151,5 +151,5 @@ def test_a_launch_node_gets_no_rank_and_jsrun_starts_the_rest(monkeypatch):
     assert [part.host_of(rank) for rank in (0, 11)] == ["a", "b"]
     job = record_for(request, site, part)
     context = Context(run=RunDir(Path.cwd()), job=job, slice=part, attempt=1, timers=Timers())
-    [command] = agent_commands(context, Path("ticket"), Path("hosts"))
+    [command] = plan_launch(context, Path("ticket"), Path("hosts")).commands
     assert command[:3] == ["jsrun", "-n", "2"]
