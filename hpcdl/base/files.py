@@ -39,12 +39,11 @@ def replacing(
             aside.replace(path)
         if synced:
             _sync(path.parent)
-    except FileExistsError:
-        raise
-    except OSError as error:
-        raise HpcdlError(f"cannot write {path}: {error.strerror or error}. {fix}") from error
-    finally:
+    except BaseException as error:
         _remove(aside)
+        if isinstance(error, FileExistsError) or not isinstance(error, OSError):
+            raise
+        raise HpcdlError(f"cannot write {path}: {error.strerror or error}. {fix}") from error
 
 
 def write_text(
@@ -83,6 +82,7 @@ def _link(aside: Path, path: Path) -> None:
         if isinstance(error, FileExistsError) or path.exists():
             raise FileExistsError(path) from None
         aside.replace(path)  # a file system without hard links
+    _remove(aside)
 
 
 def _sync(path: Path) -> None:

@@ -49,11 +49,14 @@ class _Source:
     is_installed: bool = False  # a library's plug-in loaders and helpers are no cause for doubt
 
 
-def may_need_mpirun(command: Sequence[str], cwd: Path, python_path: str = "") -> bool:
+def code_of(command: Sequence[str]) -> tuple[str, str]:
+    """All of a command that `may_need_mpirun` goes by."""
     words = (part for word in command[1:] for part in word.split("="))
-    if any(map(_NAMES_MPI.fullmatch, words)):
-        return True
-    kind, target = _python_target(command)
+    return ("", "") if any(map(_NAMES_MPI.fullmatch, words)) else _python_target(command)
+
+
+def may_need_mpirun(command: Sequence[str], cwd: Path, python_path: str = "") -> bool:
+    kind, target = code_of(command)
     first = (cwd / target).resolve().parent if kind == "file" else cwd
     reader = _Reader([first, *(cwd / part for part in python_path.split(os.pathsep) if part)])
     try:

@@ -113,7 +113,7 @@ def hand_over(
             catalog.write_sweep(folder, list(jobs))
         fill()
         for run, job in jobs.items():
-            write_job(run, job)
+            write_job(run, job, synced=run == folder)  # a thousand syncs take half a minute
             if run != folder:
                 write_text(run.script, render_script(job, run), private=True, synced=False)
         write_text(folder.script, script, private=True)

@@ -60,9 +60,11 @@ def prepare(request: Request) -> Prepared:
     points = sweep_points(request)
     name = request.name or default_name(request)
     jobs: list[Job] = []
+    engines: dict[object, str] = {}
     for point in points:
         label = " ".join([name, *(f"{k}={shown_value(k, v)}" for k, v in point.items())])
         job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
+        job = with_engine(job, engines)
         checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))
     return Prepared(name, jobs, stage)
@@ -131,7 +133,7 @@ def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) 
         training = plan_for(request, resources.ranks, run, quiet=not is_first)
     elif is_first:
         checks.check_command(request, cwd)
-    job = Job(
+    return Job(
         name=name,
         command=request.command or [_trainer_python(request), *TRAINER],
         cwd=str(cwd),
@@ -141,7 +143,6 @@ def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) 
         resources=resources,
         training=training,
     )
-    return with_engine(job)
 
 
 def _may_have_gpu(site: Site) -> bool:

@@ -135,10 +135,9 @@ class RunDir:
             raise InputError(f"{self.path} is not a run directory: it has no run.json.")
         return record
 
-    def write_record(self, record: dict[str, Any]) -> None:
-        write_json(
-            self.record_file, record, private=True
-        )  # any argument or variable may be a secret
+    def write_record(self, record: dict[str, Any], *, synced: bool = True) -> None:
+        """Privately: any argument or variable may be a secret."""
+        write_json(self.record_file, record, private=True, synced=synced)
 
     def result(self) -> dict[str, Any] | None:
         """What the trainer wrote when it last stopped: `state`, `iterations`, `test`."""

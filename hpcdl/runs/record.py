@@ -96,7 +96,7 @@ def read_job(run: RunDir) -> Job:
     return typed(run.record(), Job, run.record_file)
 
 
-def write_job(run: RunDir, job: Job) -> None:
+def write_job(run: RunDir, job: Job, *, synced: bool = True) -> None:
     record = msgspec.to_builtins(job)
     write_summary(run, record)
-    run.write_record(record)
+    run.write_record(record, synced=synced)

@@ -67,8 +67,8 @@ def read_submission(run: RunDir) -> Submission | None:
 
 def write_submission(run: RunDir, submission: Submission) -> None:
     fields = asdict(submission)
-    if submission.number:  # a sweep's runs are many, and each could be found by its folder
-        write_json(_file(run, submission.number), fields, synced=not submission.array_index)
+    if submission.number and not submission.array_index:  # those are many, and have their tag
+        write_json(_file(run, submission.number), fields)
     write_json(run.submission_file, fields, synced=not submission.number)
 
 
@@ -88,7 +88,8 @@ def claim(run: RunDir, submission: Submission) -> None:
     with suppress(OSError):  # writing the file reports the same
         run.submissions.mkdir(parents=True, exist_ok=True)
     try:
-        write_json(_file(run, submission.number), asdict(submission), exclusive=True)
+        file, synced = _file(run, submission.number), not submission.array_index
+        write_json(file, asdict(submission), exclusive=True, synced=synced)
     except FileExistsError:
         raise InputError(f"{run.path} is in use: another command has just queued it.") from None
 

@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 from hpcdl import HpcdlError, Request, api
 from hpcdl.runs.attempts import read_ends
 from hpcdl.runs.directory import RunDir
-from tests.jobs.world import World
+from tests.jobs.world import World, pretend_to_be_a_login_node
 
 # All but "refused" are after the scheduler has acted.
 FAULT = st.sampled_from([None, "refused", "cut off", "garbled", "hung", "interrupted"])
@@ -190,11 +190,7 @@ class Life(RuleBasedStateMachine):
 def test_the_promises_hold_whatever_happens(monkeypatch, caplog):
     Path("code").mkdir()
     Path("code/train.py").touch()
-    Path("site.yaml").write_text("scheduler: slurm\nask_scheduler: false\n")
-    for program in ("sbatch", "true"):
-        Path(program).touch(0o755)
-    monkeypatch.setenv("PATH", str(Path.cwd()))
-    monkeypatch.setenv("HPCDL_SITE", str(Path("site.yaml").absolute()))
+    pretend_to_be_a_login_node(monkeypatch)
     caplog.set_level(logging.CRITICAL, "hpcdl")
     sequences = int(os.environ.get("SEQUENCES", 50))
     run_state_machine_as_test(

@@ -29,7 +29,16 @@ class QueuedJob:
     tag: str
     comment: str
     state: str = "PENDING"
+    reason: str = "None"
     lease: leases.Lease | None = None
+
+
+def pretend_to_be_a_login_node(monkeypatch):
+    Path("site.yaml").write_text("scheduler: slurm\nask_scheduler: false\n")
+    for program in ("sbatch", "true"):
+        Path(program).touch(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.setenv("HPCDL_SITE", str(Path("site.yaml").absolute()))
 
 
 class World:
@@ -41,7 +50,7 @@ class World:
         self.is_down = self.is_full = self.lists_nothing = False
         self.seconds = 0.0
         self.outputs = []
-        self.completions = 0
+        self.missing = set()  # commands that always fail
         for module in (commands, base, slurm):
             patch.setattr(module, "call", self.call)
         patch.setattr(time, "sleep", self.tick)
@@ -75,6 +84,7 @@ class World:
         fault = "down" if self.is_down else self.faults.pop(0) if self.faults else None
         if fault == "interrupted" and (command[0] != "sbatch" or "SLURM_JOB_ID" in os.environ):
             fault = None
+        fault = "refused" if command[0] in self.missing else fault
         said = "" if fault in ("down", "refused") else self.obey(command, environment)
         if fault == "interrupted":
             raise KeyboardInterrupt
@@ -91,7 +101,7 @@ class World:
                 self.jobs.append(QueuedJob(len(self.jobs) + 1, tag, comment.partition("=")[2]))
                 return f"{len(self.jobs)}\n"
             case ["squeue", *_, layout] if not self.lists_nothing:
-                rest = "{0.comment}|{1}" if "%k" in layout else "None"
+                rest = "{0.comment}|{1}" if "%k" in layout else "{0.reason}"
                 line = "{0.number}|{0.state}|" + rest + "\n"
                 listed = (job for job in self.jobs if job.state != "forgotten")
                 return "".join(line.format(job, self.run.script) for job in listed)
@@ -135,7 +145,6 @@ class World:
         if fields["state"] != "completed" and submissions.is_cancelled(self.run):
             fields = {"state": "cancelled", "cause": "cancelled"}
         end, job.lease = AttemptEnd(attempt=job.lease.attempt, **fields), None
-        self.completions += end.state == "completed"
         status = self.as_job(job, lambda: in_job.conclude(self.run, read_job(self.run), end, 0))
         if status == EXIT_CONTINUE:
             status = self.as_job(job, lambda: recovery.go_back_in_queue(self.run))
