@@ -9,10 +9,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = api.__all__
+__all__ = [name for name in api.__all__ if name not in ("train", "features")]  # those are packages
 
 moved.install()
 
 
 def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"hpcdl has no attribute {name!r}")
     return api.__getattr__(name)

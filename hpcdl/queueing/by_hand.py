@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError, InputError, reported_errors
-from hpcdl.base.files import write_text
+from hpcdl.base.files import make_folder, write_text
 from hpcdl.base.log import note
 from hpcdl.base.paths import working_folder
 from hpcdl.base.secrets import looks_secret
@@ -80,6 +80,7 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     os.chdir(unwritten.asked_in)
     os.environ["PWD"] = unwritten.asked_in
     if first.request.stage:
+        make_folder(folder.path, "--run-dir")
         plan_stage(first.request.stage, first.request.command).copy(folder, first.request.command)
     for index, (run, job) in enumerate(jobs.items(), 1):
         if run in new and not _holds(run, job):

@@ -1,5 +1,6 @@
 """What hpcdl needs from a scheduler."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -320,6 +321,18 @@ class Scheduler(ABC):
             f"{self.submit_program} refused the job: {said}\n"
             "Nothing is queued. Compare the request (--dry-run) with `hpcdl site show`."
         )
+
+
+def qsub_folder(companion: str) -> Path | None:
+    """PBS and Grid Engine both have a qsub, so the commands beside it say whose it is.
+
+    A site's wrapper, in a folder of its own, is taken to call the next on PATH.
+    """
+    folders = [Path(one) for one in os.get_exec_path() if shutil.which("qsub", path=one)]
+    for folder in folders:
+        if beside := [name for name in ("qconf", "pbsnodes") if (folder / name).exists()]:
+            return folders[0] if companion in beside else None
+    return None
 
 
 def merge_hosts(hosts: Iterable[Host]) -> list[Host]:

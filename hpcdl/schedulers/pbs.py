@@ -20,6 +20,7 @@ from hpcdl.schedulers.base import (
     Walltime,
     call,
     call_for_each,
+    qsub_folder,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
@@ -50,8 +51,7 @@ class Pbs(Scheduler):
         return str(Path(__file__).with_name("pbs_rsh"))
 
     def location(self) -> Path | None:
-        folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
-        return folder if folder and (folder / "pbsnodes").exists() else None
+        return qsub_folder("pbsnodes")
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))

@@ -24,6 +24,7 @@ from hpcdl.schedulers.base import (
     Walltime,
     call,
     output_of,
+    qsub_folder,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
@@ -50,8 +51,7 @@ class Sge(Scheduler):
     id_sentences = (r"Your job(?:-array)? (\d+)\S* \(.*\) has been submitted",)
 
     def location(self) -> Path | None:
-        folder = super().location()  # PBS has a qsub too, but no qconf
-        return folder if folder and (folder / "qconf").exists() else None
+        return qsub_folder("qconf")
 
     def verify(self, script: str, site: Site) -> None:
         # Plain qsub accepts a request that no queue can meet, and leaves it waiting for ever.

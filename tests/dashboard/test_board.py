@@ -60,7 +60,7 @@ def test_runs_appear_end_resume_and_go(board, clock):
         return {row["name"]: row["state"] for row in board.rows()["rows"]}
 
     assert states() == {}
-    run, damaged = make_run("a", state="running"), make_run("b")
+    run, damaged = make_run("a", state="running"), make_run("b", state="pending")
     damaged.record_file.write_text("{")
     assert states() == {"a": "running", "b": "unknown"}
     assert all(board.view(row["id"]).details()["why"] for row in board.rows()["rows"])
@@ -90,7 +90,10 @@ def test_the_scheduler_is_asked_once_for_all_and_no_sooner_than_the_site_allows(
     assert queries_by(QUIET_POLL_SECONDS + 11) == 3
     assert scheduler.queries == [{"1", "2"}] * 3
     whys = [board.view(row["id"]).details()["why"] for row in board.rows()["rows"]]
-    assert all("waits in the queue: PD Priority" in why for why in whys)
+    assert sorted(why.split(".")[0] for why in whys) == [
+        "The job is running",  # its lease is live, whatever the scheduler says
+        "The job waits in the queue: PD Priority",
+    ]
 
 
 def test_a_slow_scheduler_holds_up_one_request_only(scheduler):

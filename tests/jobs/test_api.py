@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -116,6 +117,7 @@ def test_a_summary_has_only_the_record_s_keys():
 
 def test_the_reference_names_everything_that_is_public():
     page = (ROOT / "docs" / "python.md").read_text()
-    for name in hpcdl.__all__:
-        assert getattr(hpcdl, name) is getattr(api, name)
+    assert all(getattr(hpcdl, name) is getattr(api, name) for name in hpcdl.__all__)
+    assert not [name for name in hpcdl.__all__ if find_spec(f"hpcdl.{name}")]
+    for name in api.__all__:
         assert re.search(rf"`{name}\b", page), name

@@ -51,7 +51,7 @@ def test_a_resumed_run_has_its_secrets_and_nothing_shows_them():
     [rank] = echoed()
     assert rank["arguments"] == command[2:]
     assert ENV.items() <= rank["environment"].items()
-    done.append(hpcdl("report", "run", "--output", "report.html", "--csv", "all.csv"))
+    done += [hpcdl("report", "run", "--output", name) for name in ("report.html", "all.csv")]
     assert "bash a.sh ..." in Path("report.html").read_text()
     assert exposed() == []
     assert SECRET not in "".join(one.stdout + one.stderr for one in done)
@@ -183,10 +183,11 @@ def test_a_command_is_shown_without_its_arguments(command, shown):
 
 
 @given(
-    st.sampled_from(["https://me:{}@h/a", "s3://id:a/{}@b/c", "http://h/a?b=1&sig={}&c=2"]),
+    st.sampled_from(["https://me:{}@h/a", "s3://id:{}@b/c", "http://h/a?b=1&sig={}&c=2"]),
     st.from_regex(r"[\w%+=:@.-]{1,20}", fullmatch=True),
 )
 def test_only_the_password_of_a_url_is_hidden(url, password):
     text = "cannot use {}: see http://h:80/a?b=c and me@h"
     hidden = secrets.without_passwords(text.format(repr(url.format(password))))
     assert hidden == text.format(repr(url.format("***")))
+    assert secrets.without_passwords(f"s3://id:a/{password}@b/c") == "s3://id:***@b/c"
