@@ -156,13 +156,13 @@ class _Keeper:
     def _follow_agent(self, signals: SignalInbox) -> None:
         suspended, look_at = False, time.monotonic() + 1
         while True:
-            ready = select.select([self._socket, signals], [], [], 1)[0]
+            ready = select.select([self._socket.fileno(), signals.fileno()], [], [], 1)[0]
             signals.take()
             for pid, code in descendants.reap()[0].items():
                 if process := self._running.pop(pid, None):
                     process.returncode = code
                     os.write(self._exits, _EXIT.pack(pid, code))
-            if self._socket in ready:
+            if self._socket.fileno() in ready:
                 request, descriptors = _receive(self._socket)
                 _send(self._socket, self._obey(msgspec.convert(request, _Request), descriptors))
             if time.monotonic() >= look_at:
