@@ -4,8 +4,11 @@ It owns nothing of the process. Its console and its signals are handed in, so th
 attempts can run side by side.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
+from hpcdl.base.errors import HpcdlError
 from hpcdl.base.timers import timers
 from hpcdl.launch.allocation import Slice
 from hpcdl.launch.clock import Clock
@@ -13,6 +16,7 @@ from hpcdl.launch.console import Console
 from hpcdl.launch.context import Context
 from hpcdl.launch.signals import SignalInbox
 from hpcdl.launch.supervisor.loop import Supervisor
+from hpcdl.launch.supervisor.output import Output
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd
 from hpcdl.runs.directory import RunDir
@@ -37,25 +41,13 @@ def run_attempt(
     recovery: Sequence[str] = (),
 ) -> AttemptEnd:
     """The caller records the end. `recovery` is run on another node if this one goes down."""
-
     clock = Clock(part.deadline, part.job_limit, longest_poll=timers().walltime_poll)
-    recorded = lease.deadline
-
-    def record_deadline() -> None:
-        nonlocal recorded
-        if (deadline := clock.deadline) != recorded:
-            leases.move_deadline(held, lease, recorded := deadline)
-
-    def is_called_off() -> bool:
-        record_deadline()
-        return not leases.renew(held, lease) or submissions.is_cancelled(held)
-
-    with clock.running(), run.held() as held:
-        record_deadline()
-        context = Context(
-            run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
-        )
-        end = Supervisor(context, console).supervise(signals, is_called_off, recovery)
+    context = Context(
+        run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
+    )
+    with run.held() as held, clock.running():
+        with _renewing(held, lease, clock) as called_off, closing(Output(held, console)) as output:
+            end = Supervisor(context, output).supervise(signals, called_off, recovery)
         if end.state != "completed" and submissions.is_cancelled(held):
             end = AttemptEnd(
                 state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable
@@ -63,3 +55,33 @@ def run_attempt(
         if job.training:
             end.iterations = newest_iteration(held)
     return end
+
+
+@contextmanager
+def _renewing(run: RunDir, lease: leases.Lease, clock: Clock) -> Iterator[threading.Event]:
+    """The event is set once the run is cancelled, deleted or taken over.
+
+    A thread does the work, so that signals and the walltime are obeyed while the disk is stalled.
+    """
+    called_off, is_over, recorded = threading.Event(), threading.Event(), lease.deadline
+
+    def renew() -> None:
+        nonlocal recorded
+        if (deadline := clock.deadline) != recorded:
+            leases.move_deadline(run, lease, recorded := deadline)
+        with suppress(OSError, HpcdlError):
+            if not leases.renew(run, lease) or submissions.is_cancelled(run):
+                called_off.set()
+
+    def keep_renewing() -> None:
+        while not is_over.wait(leases.RENEW_SECONDS):
+            renew()
+
+    renew()  # before any rank can read the deadline
+    thread = threading.Thread(target=keep_renewing, daemon=True)
+    thread.start()
+    try:
+        yield called_off
+    finally:
+        is_over.set()
+        thread.join()

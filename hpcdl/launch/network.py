@@ -37,7 +37,8 @@ def own_addresses(peers: Sequence[str], interface: str | None) -> list[str]:
 def listen(addresses: Sequence[str]) -> socket.socket:
     """On a free port. The addresses are of one family."""
     own = addresses[0] if len(addresses) == 1 else ""
-    return socket.create_server((own, 0), family=_family(addresses[0]), backlog=1024)
+    # As long a queue as the kernel allows: agents arrive while their launchers are still started.
+    return socket.create_server((own, 0), family=_family(addresses[0]), backlog=65535)
 
 
 def address_of(interface: str) -> str:

@@ -1,6 +1,7 @@
 """An attempt as a function, and the messages that its parts exchange."""
 
 import os
+import runpy
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from hpcdl.queueing.foreground import plan_here
 from hpcdl.runs.directory import RunDir
 from tests.jobs.helpers import log, wait_for_log
 from tests.jobs.test_script import SHELL_TEXT
+from tests.support import ROOT
 
 
 def process_state():
@@ -47,6 +49,12 @@ def test_two_attempts_share_a_process_and_leave_it_as_it_was(capfd):
         assert second.result().cause == "completed"
     assert "] b" not in log("a")
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_supervisor_s_work_is_linear_in_nodes():
+    lines_run = runpy.run_path(str(ROOT / "benchmarks/supervisor.py"))["lines_run"]
+    _, few, many = map(lines_run, (1, 32, 256))  # the first pays for the imports
+    assert many / 256 < 1.1 * few / 32
 
 
 @pytest.fixture

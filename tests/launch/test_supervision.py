@@ -11,28 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.jobs.helpers import ECHO, echoed, ends, log, tiny_solver, wait_for_log
-from tests.support import HPCDL, SCRIPTS, eventually, hpcdl, hpcdl_json, require
+from hpcdl.launch.supervisor.stopping import DEFAULT_GRACE_SECONDS
+from tests.jobs.helpers import ECHO, echoed, log, tiny_solver, wait_for_log
+from tests.launch.helpers import ENGINES, RUN, TWO, is_gone
+from tests.support import HPCDL, SCRIPTS, hpcdl, hpcdl_json, require
 
-RUN = ["run", "--run-dir", "run", "--cpu"]
-TWO = [*RUN, "--ranks-per-node", "2", "--engine", "torch"]
-ENGINES = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
 two_cores = pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
-
-
-@pytest.fixture
-def start():
-    """Start hpcdl in the background; whatever is left is killed at the end."""
-    started = []
-
-    def start(*arguments):
-        started.append(subprocess.Popen([*HPCDL, *map(str, arguments)], stderr=subprocess.DEVNULL))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture
@@ -50,10 +34,6 @@ def watched_from(monkeypatch):
 def rank_process(supervisor, rank):
     children = psutil.Process(supervisor.pid).children(recursive=True)
     return next(child for child in children if child.environ().get("RANK") == str(rank))
-
-
-def is_gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -223,28 +203,12 @@ def test_why_gives_the_first_rank_s_last_error(failure, cause, words):
     assert (why["cause"], why["rank"]) == (cause, 1)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("victim", ["supervisor", "group"])
-@pytest.mark.clocked
-def test_no_rank_outlives_a_killed_supervisor(engine, victim):
-    command = ["sh", "-c", "trap '' TERM HUP; setsid sleep 600 & echo up; sleep 600"]
-    line = [*HPCDL, *RUN, "--ranks-per-node", "2", "--engine", engine, "--", *command]
-    with subprocess.Popen(line, start_new_session=True) as supervisor:
-        wait_for_log("] up", times=2)
-        family = psutil.Process(supervisor.pid).children(recursive=True)
-        os.kill(supervisor.pid * (-1 if victim == "group" else 1), signal.SIGKILL)
-    eventually(lambda: all(map(is_gone, family)), 20)
-    assert hpcdl_json("status", "run")["state"] == "failed"
-    assert hpcdl_json("why", "run")["cause"] == "lost"
-    hpcdl(*RUN, "--", "true")
-    assert [end["cause"] for end in ends()] == ["lost", "completed"]
-
-
-@pytest.mark.clocked
-def test_a_signal_is_forwarded_and_a_long_checkpoint_is_waited_for(start):
-    # Rank 1 has no handler and dies at once; rank 0 saves for longer than torchrun allows.
+def test_a_signal_is_forwarded_and_a_long_checkpoint_is_waited_for(start, monkeypatch):
+    assert DEFAULT_GRACE_SECONDS > 30  # torchrun's, which is too short for a large model
+    monkeypatch.setenv("HPCDL_TIMERS", "cancel_grace=0.1")
+    # Rank 1 has no handler and dies at once; rank 0 saves for longer than a failure would allow.
     script = (
-        '[ "$RANK" = 1 ] || trap "sleep 32; echo saved; exit 75" TERM; echo up; sleep 600 & wait'
+        '[ "$RANK" = 1 ] || trap "sleep 2; echo saved; exit 75" TERM; echo up; sleep 600 & wait'
     )
     supervisor = start(*TWO, "--", "sh", "-c", script)
     wait_for_log("] up", times=2)

@@ -19,7 +19,7 @@ from hpcdl.base.errors import HpcdlError, reported_errors
 from hpcdl.base.processes import machine_id, oom_kills
 from hpcdl.launch import messages
 from hpcdl.launch.channel import Channel
-from hpcdl.launch.messages import Order, Ticket
+from hpcdl.launch.messages import Order, Stream, Ticket
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import allowed_cpus
 from hpcdl.launch.node.guard import Guard, GuardLostError
@@ -27,6 +27,8 @@ from hpcdl.launch.node.preparation import prepare_node, unpack_archive
 from hpcdl.launch.node.process import RankProcess
 from hpcdl.launch.signals import SignalInbox, caught_signals
 from hpcdl.rank.environment import SCRATCH
+
+PIPE_BYTES = 1 << 20  # the most that a pipe holds
 
 
 class Agent:
@@ -36,28 +38,23 @@ class Agent:
         self.guard = guard
         self.claims = Claims()
         self.running: dict[int, RankProcess] = {}
+        # Heard until they close: a rank's children may write after it has ended.
+        self.pipes: dict[int, tuple[int, Stream]] = {}
         self.oom_kills_before = oom_kills()
         self.room = messages.OUTPUT_WINDOW
         self.dismissed = False
 
     def serve(self, signals: SignalInbox) -> None:
         while not self.dismissed:
-            pipes = {pipe: rank for rank, child in self.running.items() for pipe in child.streams}
             poller = select.poll()
-            heard = pipes if self.room > 0 else {}  # else the pipes fill, and the ranks wait
-            for descriptor in [
-                self.channel.fileno(),
-                self.guard.fileno(),
-                signals.fileno(),
-                *heard,
-            ]:
-                poller.register(descriptor, select.POLLIN)
+            heard = self.pipes if self.room > 0 else {}  # else the pipes fill, and the ranks wait
+            for source in (self.channel.fileno(), self.guard.fileno(), signals.fileno(), *heard):
+                poller.register(source, select.POLLIN)
             ready = {descriptor for descriptor, _ in poller.poll()}
             for number in signals.take():
                 self.channel.send(messages.Signalled(number))
-            share = max(self.room // (len(ready & pipes.keys()) or 1), 1024)
-            for pipe in ready & pipes.keys():
-                self._relay(pipes[pipe], pipe, share)
+            for pipe in (written := ready & self.pipes.keys()):
+                self._relay(pipe, max(self.room // len(written), 1024))
             if self.guard.fileno() in ready:
                 self._report_exits(self.guard.exits())
             if self.channel.fileno() in ready:
@@ -68,6 +65,10 @@ class Agent:
                         self._obey(order)
                     except (HpcdlError, OSError) as error:
                         self.channel.send(messages.OrderFailed(str(error)))
+
+    def relay_the_rest(self) -> None:
+        for pipe in list(self.pipes):
+            self._relay(pipe, PIPE_BYTES)
 
     def _obey(self, order: Order) -> None:
         match order:
@@ -85,6 +86,7 @@ class Agent:
                 environment, cwd = {**os.environ, **order.environment}, os.path.abspath(order.cwd)
                 child = RankProcess(order.command, environment, cwd, order.cpus, self.guard)
                 self.running[order.rank] = child
+                self.pipes |= {pipe: (order.rank, name) for pipe, name in child.streams.items()}
             case messages.SignalRanks():
                 for child in self.running.values():
                     child.signal(order.number)
@@ -106,28 +108,22 @@ class Agent:
             node.environment |= unpack_archive(Path(order.archive), folder)
         return node
 
-    def _relay(self, rank: int, pipe: int, most: int = 1 << 16) -> bool:
-        streams = self.running[rank].streams
-        try:
-            data = os.read(pipe, most)
-        except BlockingIOError:
-            return False
-        if data:
-            output = messages.RankOutput(rank, streams[pipe], data)
-            self.room -= output.size
-            self.channel.send(output)
-        else:
-            del streams[pipe]
-            os.close(pipe)
-        return bool(data)
+    def _relay(self, pipe: int, most: int) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(pipe, most):
+                output = messages.RankOutput(*self.pipes[pipe], data)
+                self.room -= output.size
+                self.channel.send(output)
+            else:
+                del self.pipes[pipe]
+                os.close(pipe)
 
     def _report_exits(self, codes: dict[int, int]) -> None:
         for rank, child in list(self.running.items()):
             if (code := codes.get(child.pid)) is not None:
-                for pipe in list(child.streams):
-                    for _ in range(64):  # bounded: a child left behind may write for ever
-                        if not self._relay(rank, pipe):
-                            break
+                # Room or not: its last words say why it ended.
+                for pipe in [pipe for pipe, (owner, _) in self.pipes.items() if owner == rank]:
+                    self._relay(pipe, PIPE_BYTES)
                 del self.running[rank]
                 out_of_memory = code in (-9, 137) and oom_kills() > self.oom_kills_before
                 self.channel.send(messages.RankExited(rank, code, out_of_memory))
@@ -159,6 +155,7 @@ def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) ->
         guard.kill_all()
     if agent.dismissed:
         guard.run_at_exit([], {})
+        agent.relay_the_rest()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from contextlib import suppress
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.processes import family, is_python, is_stopped
 from hpcdl.launch.messages import Stream
-from hpcdl.launch.node.guard import Guard, Start
+from hpcdl.launch.node.guard import Guard
+from hpcdl.launch.node.guard_messages import Start
 
 
 class RankProcess:

@@ -1,17 +1,15 @@
-"""The supervisor's side of the agents: starting them, admitting them, and ending them."""
+"""The supervisor's side of the agents: admitting them, hearing them, and dismissing them."""
 
 import hmac
 import json
 import os
 import resource
 import selectors
-import signal
 import socket
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -33,9 +31,7 @@ from hpcdl.launch.messages import (
     Ticket,
 )
 from hpcdl.launch.placement import Node
-from hpcdl.launch.starters import commands as starters
-from hpcdl.launch.starters.shield import held_back
-from hpcdl.schedulers import variables
+from hpcdl.launch.supervisor.launchers import Launchers
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -60,9 +56,9 @@ class Connections:
         part, run = context.slice, context.run
         self.channels: dict[int, Channel[Report]] = {}
         self.hardware: dict[int, str] = {}
-        self.launchers: list[subprocess.Popen[bytes]] = []
-        self._context, self._slice, self._run = context, part, run
-        self._one_per_rank = starters.uses_mpirun(context)
+        self.launchers = Launchers(context)
+        self._context, self._slice = context, part
+        self._one_per_rank = self.launchers.is_mpirun
         self.count = part.size if self._one_per_rank else len(part.nodes)
         self._token = os.urandom(16).hex()
         self._ticket = run.path / f".ticket-{os.urandom(4).hex()}"
@@ -75,8 +71,7 @@ class Connections:
         self._port = 0
         self._witness: int | None = None
         self._recovery: list[str] = []
-        self._output, self._output_writer = os.pipe()
-        self._log_start = run.scheduler_log.stat().st_size if run.scheduler_log.exists() else 0
+        self._wake = -1
 
     def of_rank(self, rank: int) -> int:
         return rank if self._one_per_rank else self._slice.group_of(rank)
@@ -90,9 +85,7 @@ class Connections:
         `events` returns at once when the descriptor `wake` is readable.
         """
         context, part = self._context, self._slice
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < (needed := 2 * part.size + 256):  # a socket and a log for each rank
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
+        _allow_descriptors(2 * part.size + 256)  # a socket and a log for each rank
         far = [node for node in part.nodes if not network.is_this_host(node.host.name)]
         addresses = network.own_addresses(
             [node.host.name for node in far], context.job.site.interface
@@ -100,7 +93,8 @@ class Connections:
         self._listener.close()
         self._listener = network.listen(addresses)
         self._port = self._listener.getsockname()[1]
-        for source in (wake, self._output, self._listener):
+        self._wake = wake
+        for source in (wake, self.launchers.fileno(), self._listener.fileno()):
             self._selector.register(source, selectors.EVENT_READ)
         if recovery and far:
             self._witness = self.of_rank(far[0].ranks[0])
@@ -112,31 +106,10 @@ class Connections:
             dead_node_seconds=context.timers.dead_node,
         )
         # In a file that only this user can read: anyone can read a command line.
-        with open(os.open(self._ticket, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(msgspec.to_builtins(ticket), file)
-        hostfile = (part.hostfile or self._run.hostfile(part.size)).absolute()
-        write_text(hostfile, "".join(f"{n.host.login}\n" * len(n.ranks) for n in part.nodes))
-        launch = starters.plan_launch(context, self._ticket, hostfile)
-        with held_back() if self._one_per_rank else nullcontext():
-            for command in launch.commands:
-                self._spawn(command, launch.environment)
-
-    def _spawn(self, command: list[str], environment: dict[str, str]) -> None:
-        try:
-            launcher = subprocess.Popen(
-                command,
-                cwd=self._run.path,  # the user's folder may shadow a module of Python's own
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output_writer,
-                stderr=self._output_writer,
-                # A launcher would answer a warning signal by killing the ranks. An agent
-                # stays in the job's process group, where the scheduler can suspend it.
-                start_new_session=command[:3] != variables.own_python()[:3],
-            )
-        except OSError as error:
-            raise HpcdlError(f"cannot run the launcher {command[0]}: {error.strerror}.") from None
-        self.launchers.append(launcher)
+        write_text(
+            self._ticket, json.dumps(msgspec.to_builtins(ticket)), private=True, synced=False
+        )
+        self.launchers.start(self._ticket)
 
     def broadcast(self, order: Order) -> None:
         for channel in self.channels.values():
@@ -145,9 +118,9 @@ class Connections:
     def events(self, seconds: float) -> Iterator[tuple[int, Event]]:
         """What the agents say within the time, and what becomes of them and their launchers."""
         for key, _ in self._selector.select(seconds):
-            if key.fd == self._output:
-                yield -1, LauncherOutput(os.read(key.fd, 1 << 16).decode(errors="replace"))
-            elif key.fileobj is self._listener:
+            if key.fd == self.launchers.fileno():
+                yield -1, LauncherOutput(self.launchers.read())
+            elif key.fd == self._listener.fileno():
                 with suppress(OSError):
                     connection = self._listener.accept()[0]
                     channel = Channel[Report](connection, Report, self._context.timers.dead_node)
@@ -202,7 +175,7 @@ class Connections:
             if self._one_per_rank and channel.peer_address == network.LOOPBACK:
                 from hpcdl.launch.starters.loopback import confine_listeners
 
-                confine_listeners(self.launchers[0].pid)
+                confine_listeners(self.launchers.processes[0].pid)
         yield from ((index, message) for message in messages or [])
 
     def check_placement(self) -> None:
@@ -217,13 +190,6 @@ class Connections:
                     "Try --engine torch, or set mpirun_arguments in the site profile."
                 )
 
-    def scheduler_log_lines(self) -> list[str]:
-        """This attempt's. Some schedulers send a task's errors there, and not to its launcher."""
-        with suppress(OSError), self._run.scheduler_log.open("rb") as log:
-            log.seek(self._log_start)
-            return log.read(1 << 16).decode(errors="replace").splitlines()
-        return []
-
     def is_reachable(self, address: str) -> bool:
         return host_answers(address, self._port)
 
@@ -231,23 +197,28 @@ class Connections:
         with suppress(KeyError, ValueError):  # it never began, or has stopped already
             self._selector.unregister(self._listener)
         self._listener.close()
-        self._ticket.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._ticket.unlink()
 
-    def close(self) -> None:
+    def close(self) -> list[RankOutput]:
+        """Has the agents kill what is left. Returns the output that had not been heard."""
         self.broadcast(Dismiss())
         self._stop_listening()
-        never_arrived = len(self.hardware) < self.count
-        polite = signal.SIGHUP if self._one_per_rank else signal.SIGTERM  # mpirun is shielded
-        for number in (0, polite, signal.SIGKILL)[never_arrived:]:
-            give_up = time.monotonic() + EXIT_WAIT_SECONDS / (1 + bool(number))
-            for launcher in self.launchers:
-                if number:
-                    launcher.send_signal(number)
-            for launcher in self.launchers:
-                while launcher.poll() is None and time.monotonic() < give_up:
-                    time.sleep(0.005)
-        for channel in [*self.channels.values(), *self._strangers.values()]:
-            channel.socket.close()
+        with suppress(ValueError):
+            self._selector.unregister(self._wake)
+        for stranger in self._strangers.values():
+            self._hang_up(stranger)
+        rest, give_up = [], time.monotonic() + EXIT_WAIT_SECONDS
+        while self.channels and (left := give_up - time.monotonic()) > 0:
+            rest += [event for _, event in self.events(left) if isinstance(event, RankOutput)]
+        self.launchers.close(give_up - time.monotonic() if len(self.hardware) == self.count else 0)
+        while self.channels:
+            self._hang_up(self.channels.popitem()[1])
         self._selector.close()
-        os.close(self._output)
-        os.close(self._output_writer)
+        return rest
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # negative: no limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -2,15 +2,14 @@
 
 import math
 import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 
 from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError
 from hpcdl.base.secrets import without
 from hpcdl.base.units import counted
 from hpcdl.launch import messages
-from hpcdl.launch.console import Console
 from hpcdl.launch.context import Context
 from hpcdl.launch.messages import BEFORE
 from hpcdl.launch.signals import SignalInbox, signal_name
@@ -32,18 +31,19 @@ TICK_SECONDS = 0.1
 CATCH_UP_SECONDS = 0.02  # the tick while the ranks wait for their output to be written
 LAST_WRITE_SECONDS = 0.25  # for the last lines, when there is no time left
 READER_SECONDS = 2.0  # for a reader to take the last lines of a job that was told to stop
+LAUNCHER_TEXT = 1 << 16  # characters kept, to explain a failed start
 SETTLE_SECONDS = 0.4  # for news of the first failure to overtake news of its victims
 
 
 class Supervisor:
-    def __init__(self, context: Context, console: Console | None) -> None:
+    def __init__(self, context: Context, output: Output) -> None:
         self._context, self._slice = context, context.slice
-        self._output = Output(context.run, console)
+        self._output = output
         self._agents = Connections(context)
         self._start = RankStart(context, self._agents, self._output)
         self._stopping = Stopping(context, self._signal_ranks, self._output.say)
         self._now = 0.0  # seconds that we have been awake: a suspension is no stall
-        self._ask_at = self._look_at = 0.0
+        self._look_at = 0.0
         self._is_holding_back = False
         self._held_until = 0.0  # a rank that we kept waiting has not stalled
         self._heard: dict[int, float] = {}  # when each running rank last showed life
@@ -57,12 +57,9 @@ class Supervisor:
         self._end: AttemptEnd | None = None
 
     def supervise(
-        self,
-        signals: SignalInbox,
-        is_called_off: Callable[[], bool],
-        recovery: Sequence[str],
+        self, signals: SignalInbox, called_off: threading.Event, recovery: Sequence[str]
     ) -> AttemptEnd:
-        """`is_called_off` is asked about once a second; see Connections.start for `recovery`."""
+        """See Connections.start for `recovery`."""
         part = self._slice
         self._output.say(
             f"attempt {self._context.attempt}: {counted(part.size, 'rank')} on "
@@ -75,27 +72,25 @@ class Supervisor:
                 wait = CATCH_UP_SECONDS if self._is_holding_back else TICK_SECONDS
                 for index, event in self._agents.events(wait):
                     self._hear(index, event)
-                self._heed(signals, is_called_off)
+                self._heed(signals, called_off)
                 self._make_room()
                 self._now += min(time.monotonic() - before, 1.0)
                 self._end = self._end or self._verdict()
         except HpcdlError as error:
             self._end = AttemptEnd(state="failed", cause="launch", detail=str(error))
         finally:
-            self._agents.close()
-            with closing(self._output):
-                self._finish_output(signals, is_called_off)
+            for rest in self._agents.close():
+                self._hear(-1, rest)
+            self._finish_output(signals, called_off)
         self._end.attempt = self._context.attempt
         self._end.detail = without(self._context.job.possible_secrets, self._end.detail)
         return self._end
 
-    def _heed(self, signals: SignalInbox, is_called_off: Callable[[], bool]) -> None:
+    def _heed(self, signals: SignalInbox, called_off: threading.Event) -> None:
         for number in signals.take():
             self._stopping.on_signal(number)
-        if time.monotonic() >= self._ask_at:
-            self._ask_at = time.monotonic() + 1
-            if is_called_off():
-                self._stopping.cancel()
+        if called_off.is_set():
+            self._stopping.cancel()
 
     def _make_room(self) -> None:
         """While the output is behind, agents get no room for more, and their ranks wait."""
@@ -106,7 +101,7 @@ class Supervisor:
         if not self._is_holding_back:
             self._agents.make_room()
 
-    def _finish_output(self, signals: SignalInbox, is_called_off: Callable[[], bool]) -> None:
+    def _finish_output(self, signals: SignalInbox, called_off: threading.Event) -> None:
         """As any program waits for its reader, but not once it has been told to stop."""
         self._output.finish_all()
         # An exception is on its way if there is no end.
@@ -114,7 +109,7 @@ class Supervisor:
         for spool in (self._output.logs, self._output.screen):
             while not spool.wait(LAST_WRITE_SECONDS):
                 if self._end is not None:
-                    self._heed(signals, is_called_off)
+                    self._heed(signals, called_off)
                 if self._stopping.cause and spool is self._output.screen:
                     told_at = min(told_at, time.monotonic())
                 if self._stopping.is_overdue() or time.monotonic() > told_at + READER_SECONDS:
@@ -146,8 +141,10 @@ class Supervisor:
             case messages.RankExited():
                 self._on_exit(index, event)
             case LauncherOutput():
-                self._launcher_text = (self._launcher_text + event.text)[: 1 << 16]
-                for line in [] if self._output.is_behind else event.text.splitlines():
+                # Launchers cannot be held back: they also carry signals.
+                is_flood = len(self._launcher_text) == LAUNCHER_TEXT and self._output.is_behind
+                self._launcher_text = (self._launcher_text + event.text)[:LAUNCHER_TEXT]
+                for line in [] if is_flood else event.text.splitlines():
                     self._output.say(f"launcher: {line}")
             case Lost():
                 self._lost[index] = event.address
@@ -195,9 +192,8 @@ class Supervisor:
         agents = self._agents
         if len(agents.hardware) == agents.count:
             return
-        ended = any(launcher.poll() is not None for launcher in agents.launchers)
-        if ended or self._now > self._context.timers.connect:
-            self._decide_soon(5 * SETTLE_SECONDS if len(agents.launchers) > 1 else SETTLE_SECONDS)
+        if agents.launchers.has_one_ended() or self._now > self._context.timers.connect:
+            self._decide_soon(SETTLE_SECONDS * (5 if len(agents.launchers.processes) > 1 else 1))
 
     def _watch_for_stall(self) -> None:
         timeout = self._context.stall_seconds
@@ -249,5 +245,5 @@ class Supervisor:
         agents = self._agents
         absent = (index for index in range(agents.count) if index not in agents.hardware)
         hosts = list(dict.fromkeys(agents.node_of(index).host.name for index in absent))
-        lines = [*self._launcher_text.splitlines(), *agents.scheduler_log_lines()]
+        lines = [*self._launcher_text.splitlines(), *agents.launchers.scheduler_log_lines()]
         return blame_start(hosts, lines, several_nodes=len(self._slice.nodes) > 1)

@@ -19,6 +19,7 @@ _NOTE = "note"  # in place of a stream
 
 class Output:
     def __init__(self, run: RunDir, console: Console | None) -> None:
+        """`run` is a held one, so that the logs follow it if it is renamed."""
         run.logs.mkdir(exist_ok=True)
         self.tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
         self._run, self._console = run, console
@@ -28,7 +29,7 @@ class Output:
         self.terminal_width = console.terminal_width if console else None
         self.logs, self.screen = Spool(self._write_logs), Spool(self._write_screen)
         self.may_skip_screen = False  # ranks that must save and stop cannot wait for a reader
-        self._has_skipped = False
+        self._has_skipped = self._is_closed = False
 
     @property
     def is_behind(self) -> bool:
@@ -64,7 +65,7 @@ class Output:
             self.finish(rank)
 
     def close(self) -> None:
-        is_idle = self.logs.wait(0)
+        self._is_closed, is_idle = True, self.logs.wait(0)
         self.logs.close()
         self.screen.close()
         for file in self._files.values() if is_idle else ():
@@ -93,13 +94,15 @@ class Output:
             self.screen.put(stream, data)
         elif not self._has_skipped:
             self._has_skipped = True
-            self.say(f"the reader is behind, so some lines are only in {self._run.job_log}")
+            self.say("the reader is behind, so some lines are only in the run's logs/job.log")
 
     def _write_logs(self, pieces: list[tuple[Path, bytes]]) -> None:
         by_path = defaultdict(list)
         for path, data in pieces:
             by_path[path].append(data)
         for path, parts in by_path.items():
+            if self._is_closed:  # during a stall; the run is no longer held
+                return
             with suppress(OSError):  # a full disk must not stop us from supervising
                 if path not in self._files:
                     self._files[path] = path.open("ab", buffering=0)
