@@ -29,7 +29,7 @@ class Submission:
     first_attempt: int = 1  # of this job; earlier attempts were other jobs'
     counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
     earlier_job_ids: list[str] = field(default_factory=list)
-    submitted_at: float = field(default_factory=time.time)
+    submitted_at: float = field(default_factory=time.time, compare=False)
     # Jobs queued ahead, each with the job that it would continue. One with None would begin the
     # run in place of `job_id`, because it waits for another of an --after run's jobs.
     spare_jobs: dict[str, str | None] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers import lsf_discovery, lsf_replies
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
@@ -20,8 +21,10 @@ from hpcdl.schedulers.base import (
     call,
     call_for_each,
     merge_hosts,
+    output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
 _ALREADY_OVER = "already finished|No matching job"
@@ -38,6 +41,10 @@ class Lsf(Scheduler):
     priorities = range(1, 2**31)
     other_cluster_mark = "-clusters"
     id_sentences = (r"Job <(\d+)> is submitted",)
+    deletes_with_sigterm = True  # after SIGINT
+    requeues_by_command = True  # asked only in the lava dialect: IBM's has -Q
+    never_starts_mark = "invalid or never satisfied"
+    held_mark = "^PSUSP"
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
@@ -52,6 +59,21 @@ class Lsf(Scheduler):
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        if "-Jd" in site.submit_arguments or re.search(rb"(?m)^#BSUB.* -Jd", script.read_bytes()):
+            return []
+        if site.dialect == "lava" and "-Jd" not in call(["bsub", "-h"]).stderr:  # as in OpenLava
+            return []
+        return ["-Jd", f"hpcdl-{tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        reply = call(["bjobs", "-l"])
+        said = (reply.stdout, reply.stderr, reply.returncode)
+        return choose_job(lsf_replies.candidates(*said, folder.scheduler_log), tag, folder)
+
+    def requeue(self, job_id: str) -> None:
+        output_of(["brequeue", job_id])
 
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}[{index}]"

@@ -3,12 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from hpcdl.runs.attempts import State
-from hpcdl.schedulers.base import QueueEntry, SchedulerError
+from hpcdl.schedulers.base import QueueEntry
+from hpcdl.schedulers.commands import failure_of
+from hpcdl.schedulers.job_search import Candidate
 
 JSON_FIELDS = "jobid jobindex stat exit_code exit_reason pend_reason"
 
+_STATES: dict[str, State] = {
+    **dict.fromkeys(("PEND", "PSUSP", "WAIT", "PROV"), "pending"),
+    **dict.fromkeys(("RUN", "USUSP", "SSUSP"), "running"),
+    "DONE": "completed",
+}
 _NOT_FOUND = re.compile(r"Job <(\d+)[^>]*>(?: is not found|: No matching job)")
 # The name, which may hold spaces, ends with an element's index. The time of submission follows.
 _ROW = re.compile(r"(\d+) +\S+ +([A-Z]+) .*?(?:\[(\d+)\])? +\w{3} +\d+ \d\d:\d\d[\d: ]*")
@@ -21,7 +29,8 @@ def lacks_json(stderr: str) -> bool:
 
 def json_entries(numbers: Sequence[str], stdout: str, stderr: str) -> dict[str, QueueEntry]:
     """From `bjobs -o JSON_FIELDS -json`."""
-    entries, errors = {}, [stderr]
+    entries: dict[str, QueueEntry] = {}
+    errors = [stderr]
     try:
         reply, _ = json.JSONDecoder(strict=False).raw_decode(stdout, stdout.index("{"))
         for record in reply["RECORDS"]:
@@ -29,8 +38,7 @@ def json_entries(numbers: Sequence[str], stdout: str, stderr: str) -> dict[str, 
                 errors.append(record["ERROR"])
                 continue
             reason = record.get("EXIT_REASON") or record.get("PEND_REASON") or ""
-            job_id = _job_id(record["JOBID"], record.get("JOBINDEX"))
-            entries[job_id] = QueueEntry(_state(record["STAT"], reason), record["STAT"], reason)
+            _add(entries, _job_id(record["JOBID"], record.get("JOBINDEX")), record["STAT"], reason)
     except (ValueError, KeyError, TypeError):
         entries, errors = {}, [stderr or stdout]
     return _complete(numbers, entries, "\n".join(errors))
@@ -38,9 +46,23 @@ def json_entries(numbers: Sequence[str], stdout: str, stderr: str) -> dict[str, 
 
 def table_entries(numbers: Sequence[str], stdout: str, stderr: str) -> dict[str, QueueEntry]:
     """From `bjobs -w`, which gives no reasons."""
-    rows = filter(None, map(_ROW.fullmatch, stdout.splitlines()))
-    entries = {_job_id(row[1], row[3]): QueueEntry(_state(row[2], ""), row[2]) for row in rows}
+    entries: dict[str, QueueEntry] = {}
+    for row in filter(None, map(_ROW.fullmatch, stdout.splitlines())):
+        _add(entries, _job_id(row[1], row[3]), row[2], "")
     return _complete(numbers, entries, stderr)
+
+
+def candidates(stdout: str, stderr: str, status: int, log: Path) -> list[Candidate]:
+    """From `bjobs -l`. It wraps lines anywhere, so all white space is dropped."""
+    if status and not re.search("No (unfinished )?job found", stdout + stderr):
+        raise failure_of("bjobs", " ".join(stderr.split()) or f"exit {status}")
+    words, output = re.split(r"(?m)^Job <(\d+)", stdout), "".join(f"Output File <{log}>".split())
+    found = []
+    for number, details in zip(words[1::2], words[2::2], strict=True):
+        text = "".join(details.split())
+        tag = re.search(r"JobDescription<hpcdl-(\w+)>", text)
+        found.append(Candidate(number, tag[1] if tag else None, output in text))
+    return found
 
 
 def pending_reasons(stdout: str) -> str:
@@ -54,9 +76,17 @@ def _complete(
     """A job is gone only if bjobs says so of that very job."""
     known = {job_id.partition("[")[0] for job_id in entries} | set(_NOT_FOUND.findall(errors))
     if missing := [number for number in numbers if number not in known]:
-        said = " ".join(_NOT_FOUND.sub("", errors).split())[:500]
-        raise SchedulerError(f"bjobs failed: {said or f'it said nothing of {missing[0]}'}")
+        said = " ".join(_NOT_FOUND.sub("", errors).split())
+        raise failure_of("bjobs", said or f"it said nothing of {missing[0]}")
     return entries
+
+
+def _add(entries: dict[str, QueueEntry], job_id: str, native: str, reason: str) -> None:
+    """A job that is run again after its host was lost is listed twice, once as ZOMBI."""
+    if native != "ZOMBI" or job_id not in entries:
+        entries[job_id] = QueueEntry(
+            _state(native, reason), native, reason, is_ending=native == "ZOMBI"
+        )
 
 
 def _job_id(number: str, index: str | None) -> str:
@@ -64,10 +94,8 @@ def _job_id(number: str, index: str | None) -> str:
 
 
 def _state(native: str, reason: str) -> State:
-    if native == "DONE":
-        return "completed"
-    if native != "EXIT":  # UNKWN and ZOMBI too: the host is out of touch, and may run the job still
-        return "pending" if native in ("PEND", "PSUSP", "WAIT", "PROV") else "running"
+    if native != "EXIT":  # with UNKWN or ZOMBI the host is out of touch, and may run the job still
+        return _STATES.get(native, "unknown")
     if re.search("TERM_RUNLIMIT|run time limit", reason):
         return "timeout"
     if re.search("TERM_(FORCE_)?(OWNER|ADMIN)|killed by (owner|root)", reason):

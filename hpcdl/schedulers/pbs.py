@@ -1,5 +1,6 @@
 """OpenPBS and PBS Pro. Torque is a different dialect."""
 
+import getpass
 import os
 import re
 import time
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
-from hpcdl.schedulers import pbs_discovery, pbs_replies
+from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers import pbs_discovery, pbs_replies, variables
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
     Host,
@@ -17,11 +19,14 @@ from hpcdl.schedulers.base import (
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Stuck,
     Walltime,
     call,
     call_for_each,
+    output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
 _ALREADY_OVER = "Unknown Job Id|Job has finished|finished array subjob"
@@ -40,6 +45,8 @@ class Pbs(Scheduler):
     id_shape = r"(\d+(?:\[\])?(?:\.[A-Za-z](?:[\w.-]*\w)?)?)"
     priorities = range(-1024, 1024)
     other_cluster_mark = r"-q\s*\S*@"
+    never_starts_mark = "Can Never Run"
+    held_mark = r"^H\b"
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": r"job killed: v?mem ",
         "walltime": "walltime",
@@ -55,6 +62,20 @@ class Pbs(Scheduler):
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        # -V takes the tag along. A -v here would replace one of the user's own.
+        directives = re.findall(r"(?m)^#PBS.*", script.read_text(errors="replace"))
+        has_own = re.search(r"\s-[Vv]", " ".join(["", *directives, *site.submit_arguments]))
+        return [] if has_own else ["-v", f"{variables.TAG}={tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        listing = output_of(["qselect", "-u", getpass.getuser()])
+        if not (job_ids := re.findall(rf"(?m)^{self.id_shape}$", listing)):
+            return None
+        reply = call(["qstat", "-f", *job_ids])
+        jobs = pbs_replies.candidates(job_ids, reply.stdout, reply.stderr, folder.scheduler_log)
+        return choose_job(jobs, tag, folder)
 
     def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
         # Most spare jobs are deleted unused, and by default PBS would mail about each.
@@ -84,8 +105,12 @@ class Pbs(Scheduler):
             return "exceeded walltime"
         return job.get("comment", "")
 
+    def stuck(self, job_id: str) -> Stuck:
+        advice = "An administrator can see why with tracejob. Then cancel and resume the run."
+        return Stuck("launch", advice)
+
     def _details(self, job_id: str, *options: str) -> pbs_replies.Record:
-        listed = pbs_replies.jobs(call(["qstat", *options, "-f", job_id]).stdout)
+        listed = pbs_replies.jobs([job_id], call(["qstat", *options, "-f", job_id]).stdout)
         return listed.get(pbs_replies.without_server(job_id), {})
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:

@@ -3,15 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from hpcdl.runs.attempts import State
-from hpcdl.schedulers.base import QueueEntry, SchedulerError
+from hpcdl.schedulers.base import QueueEntry
+from hpcdl.schedulers.commands import failure_of
+from hpcdl.schedulers.job_search import Candidate
+from hpcdl.schedulers.variables import TAG
 
 Record = dict[str, str]
 
 _KILLED_AT_WALLTIME = "-29"
 _JOB = re.compile(r'Job Id: (\S+)|\s+"(\d+(?:\[\d*\])?\.[\w.-]+)":\s*\{')
-_JOB_FIELD = re.compile(r'\s+"?(job_state|comment|Exit_status|exec_host)(?: = (.*)|":\s*(.*?),?)')
+_JOB_FIELD = re.compile(
+    r'\s+"?(job_state|comment|Exit_status|exec_host|Output_Path)(?: = (.*)|":\s*(.*?),?)'
+)
+_TAG = re.compile(rf"[ ,]{TAG}=(\w+)")
+_STATES: dict[str, State] = dict.fromkeys("QHWTM", "pending") | dict.fromkeys("RBESU", "running")
 _FORGOTTEN = re.compile(r"Unknown Job Id (\S+)|(\S+) Job has finished")
 
 
@@ -27,7 +35,7 @@ def records(text: str) -> dict[str, Record]:
     return found
 
 
-def jobs(text: str) -> dict[str, Record]:
+def jobs(job_ids: Sequence[str], text: str) -> dict[str, Record]:
     """A few fields of each job in `qstat -f`, by its id without the server.
 
     Either of qstat's forms is read line by line. The reply holds each job's environment, which
@@ -35,33 +43,62 @@ def jobs(text: str) -> dict[str, Record]:
     """
     found: dict[str, Record] = {}
     record: Record = {}
+    asked = set(map(without_server, job_ids))
     for line in _unwrapped(text):
-        if heading := _JOB.fullmatch(line):
-            record = found.setdefault(without_server(heading[1] or heading[2]), {})
+        heading = _JOB.fullmatch(line)
+        if heading and (name := without_server(heading[1] or heading[2])) in asked:
+            record = found.setdefault(name, {})
+        elif tag := _TAG.search(line):
+            record.setdefault("tag", tag[1])
         elif field := _JOB_FIELD.fullmatch(line):
             record.setdefault(field[1], field[2] or (field[3] or "").strip('"'))
     return found
 
 
 def queue_entries(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, QueueEntry]:
+    return {
+        job_id: QueueEntry(
+            state_of(job),
+            job["job_state"],
+            job.get("comment", ""),
+            is_stuck=job["job_state"] == "H" and "too many failed" in job.get("comment", ""),
+            is_ending=job["job_state"] == "E",
+        )
+        for job_id, job in _listed(job_ids, stdout, stderr).items()
+    }
+
+
+def candidates(job_ids: Sequence[str], stdout: str, stderr: str, log: Path) -> list[Candidate]:
+    """A folder's jobs are known by where their output goes."""
+    return [
+        Candidate(
+            job_id,
+            job.get("tag"),
+            job.get("Output_Path", "").endswith(f":{log}") and job["job_state"] not in "EFX",
+        )
+        for job_id, job in _listed(job_ids, stdout, stderr).items()
+    ]
+
+
+def _listed(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, Record]:
     """A job is gone only if qstat says so of that very job."""
-    listed = jobs(stdout)
+    listed = jobs(job_ids, stdout)
     gone = {without_server("".join(words)) for words in _FORGOTTEN.findall(stderr)}
     entries = {}
     for job_id in job_ids:
         job = listed.get(without_server(job_id), {})
         if "job_state" in job:
-            entries[job_id] = QueueEntry(state_of(job), job["job_state"], job.get("comment", ""))
+            entries[job_id] = job
         elif without_server(job_id) not in gone:
             said = " ".join(line for line in stderr.splitlines() if not _FORGOTTEN.search(line))
-            raise SchedulerError(f"qstat failed: {said[:500] or f'it said nothing of {job_id}'}")
+            raise failure_of("qstat", said or f"it said nothing of {job_id}")
     return entries
 
 
 def state_of(job: Record) -> State:
     native, status = job["job_state"], job.get("Exit_status")
     if native not in ("F", "X"):
-        return "pending" if native in ("Q", "H", "W", "T", "M") else "running"
+        return _STATES.get(native, "unknown")
     if status is None:
         return "cancelled"
     return (

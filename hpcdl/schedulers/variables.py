@@ -26,7 +26,7 @@ Environment = Mapping[str, str]
 
 LIBRARIES = "LD_LIBRARY_PATH"
 RANKS_LIBRARIES = "HPCDL_RANKS_LIBRARY_PATH"  # holds the set-up's, while ours is in force
-_TAG = "HPCDL_SUBMISSION"
+TAG = "HPCDL_SUBMISSION"
 _tag = ContextVar[str | None]("tag", default=None)
 _ADDED = "HPCDL_ADDED"  # what the supervisor gave a rank, and what each replaced
 
@@ -126,7 +126,7 @@ def for_new_job(script: str, *, on_this_machine: bool = False) -> dict[str, str]
     kept = _without(shell, _PREFERENCES, _RANK, _HOST_LISTS, *outer)
     kept |= _only(shell, _NOT_THE_JOB_S)
     if tag := _tag.get():
-        kept[_TAG] = tag
+        kept[TAG] = tag
     if on_this_machine:  # it can use no other GPUs than this process can
         return kept | _only(os.environ, _GPU_GRANTS)
     return _without(kept, _GPU_GRANTS, _SBATCH_SETTLED, *_overruling(script))
@@ -144,7 +144,7 @@ def tagging(tag: str) -> Iterator[None]:
 
 def take_own_tag() -> str | None:
     """It is removed, or a script that a rank submits by hand would have it too."""
-    return os.environ.pop(_TAG, None)
+    return os.environ.pop(TAG, None)
 
 
 def after_set_up() -> dict[str, str]:

@@ -23,9 +23,9 @@ HERE = Path(__file__).parent
 DAEMONS = {"slurm": "/usr/sbin/slurmctld", "sge": "/usr/sbin/sge_qmaster"}
 TREES = {"pbs": "PBS_TREE", "lava": "LAVA_TREE"}
 FAKE_COMMANDS = {
-    "lsf": "bsub bjobs bkill bhist bqueues bhosts lshosts blaunch",
-    "lava": "bsub bjobs bkill bhist bqueues bhosts lshosts lsrun brequeue",
-    "pbs": "qsub qstat qdel pbsdsh pbs_tmrsh pbsnodes",
+    "lsf": "bsub bjobs bkill bhist bqueues bhosts lshosts blaunch brequeue badmin",
+    "lava": "bsub bjobs bkill bhist bqueues bhosts lshosts lsrun brequeue badmin",
+    "pbs": "qsub qstat qselect qdel qrerun qstop qstart pbsdsh pbs_tmrsh pbsnodes",
 }
 
 
@@ -151,6 +151,8 @@ class Login:
 
     def run(self, *words, status=0, env=None):
         words = ["env", *(f"{name}={text}" for name, text in (env or {}).items()), *map(str, words)]
+        if Path("wrappers").exists():
+            words = ["sh", "-c", 'PATH=$PWD/wrappers:$PATH exec "$@"', "-", *words]
         if self.home:
             text = f"cd {self.home} && export XDG_STATE_HOME=$PWD/.state && {shlex.join(words)}"
             words = [self.cluster.folder / "bin" / "member", text]
@@ -163,6 +165,19 @@ class Login:
 
     def json(self, command, *arguments, **options):
         return json.loads(self.hpcdl(command, "--json", *arguments, **options).stdout)
+
+    def as_operator(self, *words):
+        if not self.home:
+            return self.cluster.run(*words)
+        tree = f"/opt/{self.cluster.scheduler}/bin"
+        return self.cluster.on("head", "env", "-C", "/", f"{tree}/{words[0]}", *words[1:])
+
+    def wrap(self, program, text):
+        """A site's wrapper, first on PATH, in which `real` runs the scheduler's own command."""
+        real = self.run("which", program).stdout.strip()
+        Path("wrappers").mkdir(exist_ok=True)
+        Path("wrappers", program).write_text(f'#!/bin/sh\nreal() {{ {real} "$@"; }}\n{text}\n')
+        Path("wrappers", program).chmod(0o755)
 
     def queued(self):
         """The numbers of the jobs that wait or hold nodes."""

@@ -3,6 +3,7 @@ stand-in."""
 
 import json
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ GATE = "until [ -e go ]; do sleep 0.1; done"
 
 everywhere = pytest.mark.parametrize("login", ["pbs", "lava", "lsf"], indirect=True)
 open_source = pytest.mark.parametrize("login", ["pbs", "lava"], indirect=True)
+on_lava = pytest.mark.parametrize("login", ["lava"], indirect=True)
 on_pbs = pytest.mark.parametrize("login", ["pbs"], indirect=True)
 
 
@@ -27,6 +29,16 @@ def takes_attempts(count, then="true"):
 def require_real(login):
     if not login.home:
         pytest.skip("needs the real scheduler: set PBS_TREE or LAVA_TREE")
+
+
+@contextmanager
+def closed_queue(login):
+    """Jobs are taken, but none starts."""
+    login.as_operator(*(["qstop", "workq"] if login.is_pbs else ["badmin", "qinact", "normal"]))
+    try:
+        yield
+    finally:
+        login.as_operator(*(["qstart", "workq"] if login.is_pbs else ["badmin", "qact", "normal"]))
 
 
 def states(login, *runs):
@@ -125,7 +137,7 @@ def test_spare_jobs_are_seen_and_go_when_the_run_fails(login):
     Path("go").touch()
     login.hpcdl("wait", "run", status=1)
     eventually(lambda: not login.queued())
-    assert [end["cause"] for end in ends()] == ["stopped", "rank_failed"]
+    assert [end["cause"] for end in ends()] == ["walltime", "rank_failed"]
 
 
 @on_pbs
@@ -137,6 +149,83 @@ def test_a_run_that_is_out_of_spare_jobs_shows_the_refusal(login):
     assert "Bad UID for job execution" in login.hpcdl("why", "run").stdout
     login.hpcdl("resume", "run", "--wait")
     assert len(ends()) == 3
+
+
+@on_pbs
+def test_cancel_takes_spare_jobs_and_followers_along_and_resume_brings_new_ones(login):
+    with closed_queue(login):
+        login.hpcdl(*SUBMIT, "--requeue", "--max-attempts", 2, "--", *takes_attempts(2))
+        follower = ["--run-dir", "next", "--after", "run", "--", "true"]
+        login.hpcdl("submit", *follower)
+        assert len(login.queued()) == 4  # the follower has one for each job that may complete it
+        login.hpcdl("cancel", "run")
+        eventually(lambda: not login.queued())
+        assert login.json("why", "next")["cause"] == "dependency"
+        login.hpcdl("resume", "run")
+        login.hpcdl("resume", "next")
+    Path("go").touch()
+    login.hpcdl("wait", "next")
+    eventually(lambda: not login.queued())
+    assert [len(ends(run)) for run in ("run", "next")] == [2, 1]
+
+
+@open_source
+def test_a_job_that_the_operator_requeues_is_pending_and_goes_on_until_cancelled(login):
+    job_id = login.json(*SUBMIT, "--requeue", "--", *COUNTER, 3000)["job_id"]
+    for attempt in (1, 2):
+        wait_for_log("counting from", times=attempt)
+        with closed_queue(login):
+            login.as_operator("qrerun" if login.is_pbs else "brequeue", job_id)
+            while (found := states(login, "run")) != ["pending"]:
+                assert found == ["running"]
+            assert "in use" in login.hpcdl("resume", "run", status=2).stderr
+            if attempt == 2:
+                login.hpcdl("cancel", "run")
+                eventually(lambda: not login.queued())
+    assert states(login, "run") == ["cancelled"]
+    assert (len(ends()), log().count("counting from 0")) == (2, 1)
+
+
+@on_lava
+@pytest.mark.parametrize(("refusals", "jobs"), [(1, 1), (99, 2)])
+def test_brequeue_is_tried_again_and_then_a_new_job_is_queued(login, refusals, jobs):
+    refuse = f"echo >>tries; [ $(wc -l <tries) -gt {refusals} ] || {{ echo no >&2; exit 255; }}"
+    login.wrap("brequeue", f'{refuse}; real "$@"')
+    Path("site.yaml").write_text(
+        "scheduler: lsf\ninterface: lo\nsetup: [PATH=$PWD/wrappers:$PATH]\n"
+    )
+    Path("go").touch()
+    login.hpcdl(*SUBMIT, "--site", "site.yaml", "--requeue", "--wait", "--", *takes_attempts(2))
+    assert Path("tries").read_text() == "\n\n"
+    assert (len(ends()), len(list(Path("run/submissions").iterdir()))) == (2, jobs)
+
+
+@open_source
+def test_a_job_whose_id_was_lost_is_found_by_its_tag_or_its_folder(login):
+    program, secret = "qsub" if login.is_pbs else "bsub", {"MY_TOKEN": "hunter2"}
+    lose = 'case "$1" in -V | -h) real "$@"; exit; esac; real "$@" >/dev/null; kill -9 $$'
+    login.wrap(program, lose)
+    with closed_queue(login):
+        sweep = ["--run-dir", "sweep", "--sweep", "n=1,2"]
+        for flags in (sweep, ["--run-dir", "run"]):
+            done = login.hpcdl("submit", *flags, "--", "true", env=secret)
+            assert "But the job is in the queue" in done.stderr
+            assert "hunter2" not in done.stdout + done.stderr
+        for name in ("job.json", "submissions/1.json"):
+            Path("run", name).write_text("{")
+        assert states(login, "sweep", "run") == ["pending"] * 3
+        login.hpcdl("cancel", "sweep", "run")
+        eventually(lambda: not login.queued())
+
+
+@open_source
+def test_why_tells_a_held_job_and_one_that_can_never_start(login):
+    login.hpcdl(*SUBMIT, f"--directive={'-h' if login.is_pbs else '-H'}", "--", "true")
+    assert "on hold" in login.hpcdl("why", "run").stdout
+    if login.is_pbs:  # where a profile keeps hpcdl from asking how large the cluster is
+        Path("site.yaml").write_text("scheduler: pbs\nask_scheduler: false\n")
+        login.hpcdl("submit", "--run-dir", "big", "--site", "site.yaml", "--nodes", 3, "--", "true")
+        eventually(lambda: login.json("why", "big")["cause"] == "unsatisfiable")
 
 
 @everywhere

@@ -53,9 +53,21 @@ def save(key, **job):
     (STATE / f"{key}.{os.getpid()}").rename(STATE / f"{key}.json")
 
 
-def new_job(script):
+def live_numbers():
+    live = (key for key, job in jobs().items() if job["state"] != "ended")
+    return list(dict.fromkeys(key.partition("[")[0] for key in live))
+
+
+def details(number):
+    """What a long listing says of the job, beyond its state."""
+    file = STATE / f"{number}.details"
+    return file.read_text() if file.exists() else ""
+
+
+def new_job(script, details):
     number = str(101 + len(list(STATE.glob("*.sh"))))
     (STATE / f"{number}.sh").write_text(script)
+    (STATE / f"{number}.details").write_text(details)
     return number
 
 
@@ -63,23 +75,29 @@ def start(number, index, variables, verdict, *, requeue_on=None, umask=-1):
     """`verdict()` is True to run the job, False to delete it, and None to go on waiting."""
     key = f"{number}[{index}]" if index else number
     killed, requeued = STATE / f"{key}.killed", STATE / f"{key}.requeued"
+
+    def is_due():
+        while not killed.exists() and (verdict() is None or (STATE / "closed").exists()):
+            time.sleep(0.1)
+        return verdict() and not killed.exists()
+
     save(key, state="waiting")
     if os.fork():
         return
     os.setsid()
     for descriptor in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-    while not killed.exists() and verdict() is None:
-        time.sleep(0.1)
-    status, is_due = None, verdict()
-    while is_due and not killed.exists():
+    status = None
+    while is_due():
         requeued.unlink(missing_ok=True)
         command = on("node01", ["bash", str(STATE / f"{number}.sh")])
         environment = os.environ | variables | {"FAKE_IN_JOB": "1"}
         job = subprocess.Popen(command, env=environment, start_new_session=True, umask=umask)
         save(key, state="running", pid=job.pid)
         status = job.wait()
-        is_due = status == requeue_on or requeued.exists()
+        if status != requeue_on and not requeued.exists():
+            break
+        save(key, state="waiting")
     save(key, state="ended", status=status, killed=killed.exists())
     os._exit(0)
 

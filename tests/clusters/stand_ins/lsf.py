@@ -11,8 +11,10 @@ from batch import (
     CORES,
     HOSTS,
     STATE,
+    details,
     jobs,
     kill,
+    live_numbers,
     main,
     new_job,
     on,
@@ -52,6 +54,8 @@ def check(options, slots):
 def bsub():
     if ARGUMENTS == ["-V"]:
         refuse("volclava project 2.2" if IS_LAVA else "IBM Spectrum LSF 10.1.0.0", 0)
+    if ARGUMENTS == ["-h"]:
+        refuse("Usage: bsub [-J job_name] [-Jd job_desc]")
     switches = ["-H", "-x", "-r", "-N", "-ti"]
     command = options_of("", "", ARGUMENTS, switches)[1]
     script = " ".join(command) or sys.stdin.read()  # the directives of a named script are not read
@@ -59,7 +63,9 @@ def bsub():
     slots = int(options.get("-n", [1])[0])
     check(options, slots)
     tile = int((re.findall(r"ptile=(\d+)", str(options.get("-R"))) or [slots])[0])
-    number, hosts = new_job(script), HOSTS[: slots // tile]
+    labels = {"-Jd": "Job Description", "-o": "Output File"}
+    about = "".join(f", {labels[key]} <{options[key][0]}>" for key in labels if key in options)
+    number, hosts = new_job(script, about), HOSTS[: slots // tile]
     variables = {"LSB_JOBID": number, "LSB_MCPU_HOSTS": "".join(f"{h} {tile} " for h in hosts)}
     if not IS_LAVA:
         (STATE / f"{number}.hosts").write_text("".join(f"{host}\n" * tile for host in hosts))
@@ -97,6 +103,10 @@ def listed(numbers):
 
 def bjobs():
     options, numbers = options_of("", "", ARGUMENTS, ["-json", "-w", "-l", "-p"])
+    if ARGUMENTS == ["-l"]:
+        for number in live_numbers() or refuse("No unfinished job found"):
+            print(f"\n{' ' * 21}".join(re.findall(".{1,58}", f"Job <{number}>{details(number)}")))
+        return
     found = list(listed(numbers))
     if "-o" in options:
         fields = options["-o"][0].upper().split()
@@ -127,7 +137,11 @@ def bkill():
 
 
 def brequeue():
-    kill(ARGUMENTS[0], signal.SIGKILL, "requeued")
+    kill(ARGUMENTS[0], signal.SIGINT, "requeued")
+
+
+def badmin():
+    (STATE / "closed").touch() if ARGUMENTS[0] == "qinact" else (STATE / "closed").unlink()
 
 
 def blaunch():

@@ -10,8 +10,10 @@ from batch import (
     CORES,
     HOSTS,
     STATE,
+    details,
     jobs,
     kill,
+    live_numbers,
     main,
     new_job,
     on,
@@ -63,7 +65,11 @@ def qsub():
     script = Path(files[0]).read_text() if files else sys.stdin.read()
     options, _ = options_of(script, "#PBS", ARGUMENTS, ["-h", "-V"])
     nodes, cores = checked_resources(options)
-    number, extras = new_job(script), " ".join(options.get("-W", []))
+    about = f"""    Output_Path = head:{options.get("-o", [""])[0]}
+    Variable_List = A=b,\n\tHPCDL_SUBMISSION={os.environ.get("HPCDL_SUBMISSION", "")}"""
+    if nodes > len(HOSTS) or cores > CORES:
+        about += "\n    comment = Can Never Run: Not enough total nodes available"
+    number, extras = new_job(script, about), " ".join(options.get("-W", []))
     (STATE / f"{number}.hosts").write_text("".join(f"{host}\n" for host in HOSTS[:nodes]))
     print(f"{number}{'[]' * ('-J' in options)}.head", flush=True)
 
@@ -97,16 +103,35 @@ def qstat():
         refuse(f"qstat: PBS is not configured to maintain job history {job_ids[0]}", 0)
     for job_id in job_ids:
         key = job_id.removesuffix(".head")
-        family = jobs(key.partition("[")[0])
+        family = jobs(number := key.partition("[")[0])
+        if key.endswith("[]"):
+            family[key] = {"state": "running" if number in live_numbers() else "ended"}
         if key in family and any(job["state"] != "ended" for job in family.values()):
             job = family[key]
             state = {"waiting": "H", "running": "R", "ended": "X"}[job["state"]]
-            print(f"Job Id: {job_id}\n    job_state = {state}\n    Variable_List = A=b,\n\tC=d")
+            print(f"Job Id: {job_id}\n    job_state = {state}\n{details(number)}")
             print(f"    Exit_status = {job['status']}\n" if job.get("status") is not None else "")
         else:
             print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
             status = 153
     sys.exit(status)
+
+
+def qselect():
+    for number in live_numbers():
+        print(f"{number}{'[]' * (number not in jobs(number))}.head")
+
+
+def qrerun():
+    kill(ARGUMENTS[0].removesuffix(".head"), mark="requeued")
+
+
+def qstop():
+    (STATE / "closed").touch()
+
+
+def qstart():
+    (STATE / "closed").unlink()
 
 
 def qdel():
