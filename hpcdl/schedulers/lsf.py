@@ -17,6 +17,7 @@ from hpcdl.schedulers.base import (
     QueueEntry,
     RemoteStart,
     Scheduler,
+    SchedulerError,
     Walltime,
     call,
     call_for_each,
@@ -27,7 +28,8 @@ from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
-_ALREADY_OVER = "already finished|No matching job"
+_ALREADY_OVER = "already finished|No matching job|Operation is in progress"
+_RETURN_SECONDS = 30  # for a requeued job to be back in the queue
 _REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 
@@ -84,7 +86,13 @@ class Lsf(Scheduler):
         if not lsf_replies.lacks_json(reply.stderr):
             return lsf_replies.json_entries(numbers, reply.stdout, reply.stderr)
         reply = call(["bjobs", "-w", *numbers])
-        return lsf_replies.table_entries(numbers, reply.stdout, reply.stderr)
+        entries = lsf_replies.table_entries(numbers, reply.stdout, reply.stderr)
+        # These list a requeued job as ended until their next round of scheduling.
+        ended = [one for one, entry in entries.items() if entry.native_state in ("DONE", "EXIT")]
+        asked = set(job_ids).intersection(ended)
+        for job_id in _requeued_and_not("Exited|Done", sorted(asked)):
+            entries[job_id] = QueueEntry("pending", "PEND", "it is being requeued")
+        return entries
 
     def explain(self, job_id: str) -> str:
         if waiting := lsf_replies.pending_reasons(call(["bjobs", "-p", job_id]).stdout):
@@ -94,7 +102,14 @@ class Lsf(Scheduler):
         return str(reasons[-1]) if reasons else ""
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        call_for_each(["bkill", *(["-r"] if force else []), *job_ids], tolerating=_ALREADY_OVER)
+        command, give_up = ["bkill", *["-r"] * force], time.monotonic() + _RETURN_SECONDS
+        call_for_each([*command, *job_ids], tolerating=_ALREADY_OVER)
+        # LSF's relatives bring a job back that was killed as it was being requeued.
+        while not _has_blaunch() and (job_ids := _requeued_and_not("Dispatched|Exited", job_ids)):
+            if time.monotonic() > give_up:
+                raise SchedulerError(f"job {job_ids[0]} is being requeued, and takes no bkill yet.")
+            time.sleep(1)
+            call_for_each([*command, *job_ids], tolerating=_ALREADY_OVER)
 
     def allocation(self) -> list[Host] | None:
         # LSB_HOSTS comes last: LSF leaves it out of large jobs.
@@ -153,6 +168,11 @@ def with_one_requirement(script: str) -> str:
         joined = " ".join(f"{name}[{':'.join(bodies)}]" for name, bodies in sections.items())
         lines.insert(directives[-1] + 1, f'#BSUB -R "{joined}"')
     return "\n".join(line for line in lines if line != "#BSUB")
+
+
+def _requeued_and_not(event: str, job_ids: Sequence[str]) -> list[str]:
+    history = call(["bhist", "-l", *job_ids]).stdout if job_ids else ""
+    return lsf_replies.requeued_and_not(event, history)
 
 
 def _has_blaunch() -> bool:

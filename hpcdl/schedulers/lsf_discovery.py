@@ -25,7 +25,7 @@ class Replies(NamedTuple):
 
 
 def discover_dialect() -> dict[str, Any]:
-    reply, settings = call(["bsub", "-V"]), ""
+    reply, settings = call(["bjobs", "-V"]), ""  # volclava's bsub -V prints nothing to a pipe
     with suppress(OSError):
         settings = Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf").read_text("latin-1")
     return dialect_keys(reply.stdout + reply.stderr, settings)

@@ -65,6 +65,16 @@ def candidates(stdout: str, stderr: str, status: int, log: Path) -> list[Candida
     return found
 
 
+def requeued_and_not(event: str, history: str) -> list[str]:
+    """From `bhist -l`: the jobs that were requeued, and have not since waited and seen `event`."""
+    words, found = re.split(r"(?m)^Job <([^>]+)>", history), []
+    for job_id, events in zip(words[1::2], words[2::2], strict=True):
+        _, signal, since = "".join(events.split()).rpartition("Signal<REQUEUE")
+        if signal and not re.search(f"requeued.*({event})", since):
+            found.append(job_id)
+    return found
+
+
 def pending_reasons(stdout: str) -> str:
     """From `bjobs -p` of one job: each is a line of its own, below the job's."""
     return "; ".join(re.findall(r"(?m)^ (\S.*);\s*$", stdout))

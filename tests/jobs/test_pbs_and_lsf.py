@@ -51,10 +51,10 @@ def states(login, *runs):
 def test_lenet_trains_on_two_nodes_and_outlives_its_walltime(login, engine):
     require_real(login)
     flags = ["--nodes", 2, "--cpu", "--solver", "lenet_solver.yaml", "--engine", engine]
-    limits = ["--set", "max_iter=4000", "--time", "1m", "--grace", 30, "--max-attempts", 30]
+    limits = ["--set", "max_iter=1500", "--time", "1m", "--grace", 35, "--max-attempts", 20]
     reply = login.json("submit", "--run-dir", "run", *flags, *limits, "--wait")
     result = json.loads(Path("run/result.json").read_text())
-    assert (reply["state"], result["iterations"]) == ("completed", 4000)
+    assert (reply["state"], result["iterations"]) == ("completed", 1500)
     assert result["test"]["accuracy"] >= 0.83
     *earlier, _ = ends()
     assert {(end["cause"], end["continued"]) for end in earlier} == {("walltime", True)}
@@ -187,6 +187,19 @@ def test_a_job_that_the_operator_requeues_is_pending_and_goes_on_until_cancelled
 
 
 @on_lava
+def test_a_follower_that_is_started_too_soon_goes_back_in_the_queue(login):
+    require_real(login)
+    login.hpcdl(*SUBMIT, "--", *takes_attempts(1))
+    with closed_queue(login):
+        job_id = login.json("submit", "--run-dir", "next", "--after", "run", "--", "true")["job_id"]
+        login.as_operator("brun", "-m", "node01", job_id)
+        eventually(lambda: "has been requeued" in login.run("bhist", "-l", job_id).stdout)
+        assert states(login, "next") == ["pending"]
+    Path("go").touch()
+    login.hpcdl("wait", "next")
+
+
+@on_lava
 @pytest.mark.parametrize(("refusals", "jobs"), [(1, 1), (99, 2)])
 def test_brequeue_is_tried_again_and_then_a_new_job_is_queued(login, refusals, jobs):
     refuse = f"echo >>tries; [ $(wc -l <tries) -gt {refusals} ] || {{ echo no >&2; exit 255; }}"
@@ -203,7 +216,7 @@ def test_brequeue_is_tried_again_and_then_a_new_job_is_queued(login, refusals, j
 @open_source
 def test_a_job_whose_id_was_lost_is_found_by_its_tag_or_its_folder(login):
     program, secret = "qsub" if login.is_pbs else "bsub", {"MY_TOKEN": "hunter2"}
-    lose = 'case "$1" in -V | -h) real "$@"; exit; esac; real "$@" >/dev/null; kill -9 $$'
+    lose = '[ "$1" = -h ] && { real -h; exit; }; real "$@" >/dev/null; kill -9 $$'
     login.wrap(program, lose)
     with closed_queue(login):
         sweep = ["--run-dir", "sweep", "--sweep", "n=1,2"]

@@ -1,13 +1,20 @@
 """What OpenPBS and volclava really printed, and what they may print on a bad day."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.monitor.lifecycle import ACTIVE
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.submissions import Submission, claim
 from hpcdl.schedulers import lsf_discovery, lsf_replies, pbs_discovery, pbs_replies
 from hpcdl.schedulers.base import SchedulerError
+from hpcdl.schedulers.commands import NoAnswerError
+from hpcdl.schedulers.job_search import Candidate, choose_job
 from hpcdl.schedulers.lsf import with_one_requirement
-from tests.clusters.transcripts import reply
+from tests.clusters.transcripts import reply, transcript
 
 
 def states(entries):
@@ -43,7 +50,7 @@ def test_pbs_states(name, command, job_id, state):
 @given(st.text(st.sampled_from('\n\t ="{},\\:a1.')), st.sampled_from("QRHEBZ"))
 def test_no_variable_hides_a_pbs_job_or_reaches_a_message(value, letter):
     text = f"Job Id: 7.s\n    job_state = {letter}\n    Variable_List = TOKEN=secret{value}\n"
-    assert pbs_replies.queue_entries(["7.s"], text, "")["7.s"].state in ("pending", "running")
+    assert pbs_replies.queue_entries(["7.s"], text, "")["7.s"].state in (*ACTIVE, "unknown")
     with pytest.raises(SchedulerError, match=r"nothing of 8\.s") as caught:
         pbs_replies.queue_entries(["7.s", "8.s"], text, "")
     assert "secret" not in str(caught.value)
@@ -51,19 +58,75 @@ def test_no_variable_hides_a_pbs_job_or_reaches_a_message(value, letter):
 
 def test_one_forgotten_job_does_not_make_the_others_gone():
     stderr = "qstat: Unknown Job Id 7.s\nqstat: cannot connect to server s (errno=111)\n"
-    with pytest.raises(SchedulerError, match="cannot connect"):
+    with pytest.raises(NoAnswerError, match="cannot connect"):
         pbs_replies.queue_entries(["7.s", "8.s"], "", stderr)
-    with pytest.raises(SchedulerError, match="LSF is down"):
+    with pytest.raises(NoAnswerError, match="LSF is down"):
         lsf_replies.table_entries(["7", "8"], "", "Job <7> is not found\nLSF is down\n")
     for records in ("", '{"JOBID": "7", "ERROR": "LSF is down"}', '{"JOBID": "7"}', "7"):
         with pytest.raises(SchedulerError):
             lsf_replies.json_entries(["7"], f'{{"RECORDS": [{records}]}}', "")
 
 
-@pytest.mark.parametrize("word", ["UNKWN", "ZOMBI", "SSUSP", "NEWWORD"])
-def test_an_lsf_job_that_is_not_known_to_be_over_is_active(word):
-    listing = f'{{"RECORDS": [{{"JOBID": "7", "STAT": "{word}"}}]}}'
-    assert states(lsf_replies.json_entries(["7"], listing, "")) == {"7": "running"}
+def test_a_refusal_is_told_from_no_answer():
+    with pytest.raises(SchedulerError, match="Unauthorized") as caught:
+        pbs_replies.queue_entries(["7.s"], "", "qstat: Unauthorized Request 7.s")
+    assert not isinstance(caught.value, NoAnswerError)
+    with pytest.raises(NoAnswerError):
+        lsf_replies.candidates("", "batch system daemon not responding", 255, Path("log"))
+
+
+@pytest.mark.parametrize(
+    ("words", "state"),
+    [
+        ("UNKWN", "unknown"),
+        ("ZOMBI", "unknown"),
+        ("NEWWORD", "unknown"),
+        ("SSUSP", "running"),
+        ("PEND ZOMBI", "pending"),
+        ("ZOMBI RUN", "running"),
+    ],
+)
+def test_an_lsf_job_whose_host_is_out_of_touch_is_not_over(words, state):
+    records = ", ".join(f'{{"JOBID": "7", "STAT": "{word}"}}' for word in words.split())
+    assert states(lsf_replies.json_entries(["7"], f'{{"RECORDS": [{records}]}}', "")) == {
+        "7": state
+    }
+
+
+def test_a_pbs_job_that_failed_to_start_too_often_is_stuck():
+    text = "Job Id: 7.s\n    job_state = H\n    comment = job held, too many failed attempts to run"
+    assert pbs_replies.queue_entries(["7.s"], text, "")["7.s"].is_stuck
+
+
+def test_listings_give_each_job_s_tag_and_folder():
+    real, log = reply("openpbs-text", "qstat -f "), Path("/home/member/run/logs/scheduler.log")
+    assert pbs_replies.candidates(["0.head", "1.head", "2[1].head"], real.stdout, "", log) == [
+        ("0.head", "00c0ffee", True),
+        ("1.head", None, True),
+        ("2[1].head", None, False),
+    ]
+    log = Path("/home/member/a run/logs/scheduler.log")
+    empty, one = (reply("volclava-requeue", start) for start in ("bjobs -l", "until bjobs |"))
+    assert lsf_replies.candidates(empty.stdout, empty.stderr, empty.returncode, log) == []
+    assert lsf_replies.candidates(one.stdout, "", 0, log) == [("8", "00c0ffee", True)]
+
+
+def test_a_run_s_earlier_jobs_are_never_taken_for_their_successor():
+    run, untagged = RunDir(Path.cwd()), [Candidate(f"{n}.s", None, True) for n in (9, 10, 11)]
+    first = Submission(scheduler="pbs", job_id="9.s", number=1, tag="a", spare_jobs={"10.s": "9.s"})
+    claim(run, first)
+    claim(run, Submission(scheduler="pbs", job_id=None, number=2, tag="b"))
+    others = [*untagged[:2], Candidate("7.s", "c", True), Candidate("8.s", None, False)]
+    assert choose_job(others, "b", run) is None
+    assert choose_job(untagged, "b", run) == "11.s"
+    assert choose_job([*untagged, Candidate("12.s", "b", False)], "b", run) == "12.s"
+    assert choose_job(untagged[::-1], None, run) == "9.s"
+
+
+def test_volclava_s_history_tells_a_requeued_job_from_one_that_has_ended():
+    between, after = (one.stdout for one in transcript("volclava-requeue") if "bhist" in one.args)
+    assert lsf_replies.requeued_and_not("Exited", between) == ["8"]
+    assert lsf_replies.requeued_and_not("Exited", after) == []
 
 
 @pytest.mark.parametrize(
@@ -146,8 +209,8 @@ def test_volclava_s_hosts_and_queues():
     ]
     assert (found["default_queue"], found["queues"]["small"]) == (
         "normal",
-        {"default_memory": "2G"},
+        {"default_memory": "2M"},
     )
-    version = reply("volclava-groups", "bsub -V").stderr
+    version = reply("volclava-groups", "bjobs -V").stdout
     assert lsf_discovery.dialect_keys(version, "LSF_UNIT_FOR_LIMITS=GB")["memory"]["unit"] == "1G"
     assert lsf_discovery.dialect_keys("IBM Spectrum LSF 10.1.0.14", "") == {}

@@ -28,7 +28,7 @@ IS_LAVA = (STATE / "bin" / "lsrun").exists()
 
 def check(options, slots):
     queue, requirements = options.get("-q", ["normal"])[0], options.get("-R", [])
-    limit, waits = options.get("-W", ["1"])[0], re.findall(r"done\((\d+)", str(options.get("-w")))
+    limit, waits = options.get("-W", ["1"])[0], re.findall(r"\w\((\d+)", str(options.get("-w")))
     for option in ("-gpu", "-Q") if IS_LAVA else ():
         if option in options:
             refuse(f"bsub: illegal option -- {option[1:]}")
@@ -52,8 +52,6 @@ def check(options, slots):
 
 
 def bsub():
-    if ARGUMENTS == ["-V"]:
-        refuse("volclava project 2.2" if IS_LAVA else "IBM Spectrum LSF 10.1.0.0", 0)
     if ARGUMENTS == ["-h"]:
         refuse("Usage: bsub [-J job_name] [-Jd job_desc]")
     switches = ["-H", "-x", "-r", "-N", "-ti"]
@@ -63,7 +61,7 @@ def bsub():
     slots = int(options.get("-n", [1])[0])
     check(options, slots)
     tile = int((re.findall(r"ptile=(\d+)", str(options.get("-R"))) or [slots])[0])
-    labels = {"-Jd": "Job Description", "-o": "Output File"}
+    labels = {"-Jd": "Job Description", "-o": "Output File", "-H": "Held"}
     about = "".join(f", {labels[key]} <{options[key][0]}>" for key in labels if key in options)
     number, hosts = new_job(script, about), HOSTS[: slots // tile]
     variables = {"LSB_JOBID": number, "LSB_MCPU_HOSTS": "".join(f"{h} {tile} " for h in hosts)}
@@ -76,10 +74,10 @@ def bsub():
     print(f"Job <{number}> is submitted to default queue <normal>.", flush=True)
 
     def verdict():
-        others = [jobs()[key] for key in re.findall(r"done\((.+?)\)", str(options.get("-w")))]
+        others = [jobs()[key] for key in re.findall(r"\w\((.+?)\)", str(options.get("-w")))]
         if "-H" in options or any(job["state"] != "ended" for job in others):
             return None
-        return IS_LAVA or all(job["status"] == 0 for job in others)
+        return "ended(" in str(options.get("-w")) or all(job["status"] == 0 for job in others)
 
     array = re.search(r"\[1-(\d+)\]", str(options.get("-J")))
     for index in range(1, int(array[1]) + 1) if array else [0]:
@@ -93,15 +91,18 @@ def listed(numbers):
             yield {"JOBID": number, "ERROR": f"Job <{number}> is not found"}
         for key, job in own.items():
             ended = "DONE" if job.get("status") == 0 else "EXIT"
+            waiting = "PSUSP" if "Held" in details(key.partition("[")[0]) else "PEND"
             yield {
                 "JOBID": number,
                 "JOBINDEX": key.partition("[")[2].rstrip("]") or "0",
-                "STAT": {"waiting": "PEND", "running": "RUN", "ended": ended}[job["state"]],
+                "STAT": {"waiting": waiting, "running": "RUN", "ended": ended}[job["state"]],
                 "EXIT_REASON": "TERM_OWNER: job killed by owner" * job.get("killed", False),
             }
 
 
 def bjobs():
+    if ARGUMENTS == ["-V"]:
+        refuse("volclava project 2.2" if IS_LAVA else "IBM Spectrum LSF 10.1.0.0", 0)
     options, numbers = options_of("", "", ARGUMENTS, ["-json", "-w", "-l", "-p"])
     if ARGUMENTS == ["-l"]:
         for number in live_numbers() or refuse("No unfinished job found"):
