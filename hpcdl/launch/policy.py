@@ -72,7 +72,7 @@ def decide(end: AttemptEnd, history: History, limits: Limits) -> tuple[Next, Att
 
 
 def _reason_not_to_requeue(end: AttemptEnd, history: History, limits: Limits) -> str | None:
-    if end.signal in ("SIGTERM", "SIGINT") and limits.sigterm_is_final:
+    if end.signal == "SIGTERM" and limits.sigterm_is_final:
         return "this scheduler sends that when a job is deleted, so it was not submitted again"
     if (attempts := end.attempt - history.counted_from + 1) >= limits.max_attempts:
         return f"that was the last of the {attempts} attempts that --max-attempts allows"

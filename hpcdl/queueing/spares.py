@@ -12,11 +12,12 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, InputError, reported_errors
+from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError, reported_errors
 from hpcdl.base.log import note, warn
 from hpcdl.base.quoting import quote
 from hpcdl.base.units import counted
@@ -25,9 +26,16 @@ from hpcdl.queueing.script import render_script, spares_command
 from hpcdl.runs import catalog, leases
 from hpcdl.runs.attempts import read_end
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_typed
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request
-from hpcdl.runs.submissions import due_spares, read_submission, spared_jobs, write_submission
+from hpcdl.runs.submissions import (
+    Submission,
+    due_spares,
+    read_submission,
+    spared_jobs,
+    write_submission,
+)
 from hpcdl.runs.summary import sweep_name
 from hpcdl.schedulers.base import SchedulerError
 from hpcdl.schedulers.registry import scheduler_named
@@ -62,6 +70,7 @@ def queue_spares(
 ) -> None:
     """Behind `job_id`, which is already recorded. `waits` are from `other_waits`."""
     first = next(iter(jobs.values()))
+    _remove_leftovers(folder)
     wanted = _successors_wanted(first)
     depth = min(wanted, MAX_JOBS // (1 + len(waits)) - 1)
     spares: dict[str, str | None] = {}
@@ -94,12 +103,14 @@ def take_over(folder: RunDir) -> bool:
     for run in catalog.runs_in(folder.path):
         if not (submission := read_submission(run)):
             continue
-        own = scheduler_named(submission.scheduler).own_job_id()
+        scheduler = scheduler_named(submission.scheduler)
+        name = scheduler.own_job_id() or ""
+        own = next((one for one in submission.job_ids if scheduler.is_same_job(one, name)), name)
         if own == submission.job_id:  # the scheduler itself has run this job again
             attempt = leases.attempts_started(run)
             end = read_end(run, attempt)
             return not (end and end.state == "completed")
-        if own and own in due_spares(run, submission):
+        if own in due_spares(run, submission):
             chain = {own: submission.job_id}
             for spare, predecessor in submission.spare_jobs.items():
                 if predecessor in chain:
@@ -119,6 +130,15 @@ def exit_status(run: RunDir, status: int) -> int:
         return status
     has_run = leases.attempts_started(run) >= submission.first_attempt
     return EXIT_CONTINUE if has_run and due_spares(run, submission) else 0
+
+
+def _remove_leftovers(run: RunDir) -> None:
+    """The last submission's spare jobs are held for ever if its job was deleted as it waited."""
+    with suppress(HpcdlError):
+        now = read_submission(run)
+        old = now and read_typed(run.submissions / f"{now.number - 1}.json", Submission)
+        if old and (unused := [one for one in old.job_ids[::-1] if one != old.job_id]):
+            scheduler_named(old.scheduler).cancel(unused)
 
 
 def _successors_wanted(job: Job) -> int:

@@ -102,7 +102,6 @@ class Scheduler(ABC):
     deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
     requeues_by_command: ClassVar[bool] = False  # a job may call `requeue` for itself
     requeues_by_exit_status: ClassVar[bool] = False
-    harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
     exclusive_grants_cores: ClassVar[bool] = False  # all of the node's, however few were asked for
     priorities: ClassVar[range] = range(-(2**31), 2**31)
     raising_priority_needs_rights: ClassVar[bool] = False
@@ -118,6 +117,11 @@ class Scheduler(ABC):
     # Patterns for its reasons why a job waits, where waiting longer will not help.
     never_starts_mark: ClassVar[str | None] = None
     held_mark: ClassVar[str | None] = None
+
+    @property
+    def harmless_signals(self) -> tuple[int, ...]:
+        """The job goes on after these."""
+        return ()
 
     @property
     def mpirun_remote_shell(self) -> str | None:

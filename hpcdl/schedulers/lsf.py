@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -51,6 +52,11 @@ class Lsf(Scheduler):
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
     }
+
+    @property
+    def harmless_signals(self) -> tuple[int, ...]:
+        # bkill's SIGINT would end a rank unsaved. The job script sends SIGTERM on in its place.
+        return () if os.environ.get("LSB_INTERACTIVE") else (signal.SIGINT,)
 
     @property
     def mpirun_remote_shell(self) -> str:

@@ -25,11 +25,13 @@ from hpcdl.schedulers.base import (
     call_for_each,
     output_of,
 )
+from hpcdl.schedulers.commands import within
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
 _ALREADY_OVER = "Unknown Job Id|Job has finished|finished array subjob"
+_LOOKING_SECONDS = 5.0  # a hung qstat must not hold up qdel
 
 
 class Pbs(Scheduler):
@@ -71,11 +73,8 @@ class Pbs(Scheduler):
 
     def find_job(self, tag: str | None, folder: RunDir) -> str | None:
         listing = output_of(["qselect", "-u", getpass.getuser()])
-        if not (job_ids := re.findall(rf"(?m)^{self.id_shape}$", listing)):
-            return None
-        reply = call(["qstat", "-f", *job_ids])
-        jobs = pbs_replies.candidates(job_ids, reply.stdout, reply.stderr, folder.scheduler_log)
-        return choose_job(jobs, tag, folder)
+        jobs = _listed(re.findall(rf"(?m)^{self.id_shape}$", listing))
+        return choose_job(pbs_replies.candidates(jobs, folder.scheduler_log), tag, folder)
 
     def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
         # Most spare jobs are deleted unused, and by default PBS would mail about each.
@@ -95,9 +94,13 @@ class Pbs(Scheduler):
         return re.sub(r"\[\d+\]", "[]", job_id)  # it holds on whole arrays only
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
-        # Not -x, which needs job history; nor -F json, with which some versions list one job only.
-        reply = call(["qstat", "-f", *job_ids])
-        return pbs_replies.queue_entries(job_ids, reply.stdout, reply.stderr)
+        jobs = _listed(job_ids)
+        entries = {job_id: pbs_replies.entry_of(job) for job_id, job in jobs.items()}
+        with suppress(SchedulerError):
+            for job_id, gone in _orphans(jobs).items():
+                reason = f"it waits for job {gone}, which was deleted"
+                entries[job_id] = QueueEntry("pending", "H", reason, is_stuck=True)
+        return entries
 
     def explain(self, job_id: str) -> str:
         job = self._details(job_id, "-x")
@@ -106,17 +109,21 @@ class Pbs(Scheduler):
         return job.get("comment", "")
 
     def stuck(self, job_id: str) -> Stuck:
-        advice = "An administrator can see why with tracejob. Then cancel and resume the run."
-        return Stuck("launch", advice)
+        return Stuck("launch", "It stays on hold. Cancel the run, then resume it.")
 
     def _details(self, job_id: str, *options: str) -> pbs_replies.Record:
         listed = pbs_replies.jobs([job_id], call(["qstat", *options, "-f", job_id]).stdout)
         return listed.get(pbs_replies.without_server(job_id), {})
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        call_for_each(
-            ["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_ALREADY_OVER
-        )
+        followers = []
+        with suppress(SchedulerError), within(_LOOKING_SECONDS):
+            waiting = (job for job in _listed(job_ids).values() if job["job_state"] in "QHW")
+            followers = [one for job in waiting for one in pbs_replies.linked(job, "beforeok")]
+        call_for_each(["qdel", *["-W", "force"] * force, *job_ids], tolerating=_ALREADY_OVER)
+        if followers:  # which OpenPBS deletes only along with a job that has started
+            with suppress(SchedulerError):
+                call(["qdel", *followers])
 
     def allocation(self) -> list[Host] | None:
         if not (nodefile := os.environ.get("PBS_NODEFILE")):
@@ -164,3 +171,25 @@ class Pbs(Scheduler):
 
     def discover_dialect(self) -> dict[str, Any]:
         return pbs_discovery.discover_dialect()
+
+
+def _listed(job_ids: Sequence[str]) -> dict[str, pbs_replies.Record]:
+    if not job_ids:
+        return {}
+    # Not -x, which needs job history; nor -F json, with which some versions list one job only.
+    reply = call(["qstat", "-f", *job_ids])
+    return pbs_replies.listed_jobs(job_ids, reply.stdout, reply.stderr)
+
+
+def _orphans(jobs: Mapping[str, pbs_replies.Record]) -> dict[str, str]:
+    """Jobs that are held for one that was deleted before it started, each with that one's id."""
+
+    def waits(listed: Mapping[str, pbs_replies.Record]) -> list[tuple[str, str]]:
+        held = {job_id: job for job_id, job in listed.items() if job["job_state"] == "H"}
+        return [(one, other) for one in held for other in pbs_replies.linked(held[one], "after")]
+
+    others = {other for _, other in waits(jobs)} - jobs.keys()
+    gone = others - _listed(sorted(others)).keys()
+    suspects = sorted({one for one, other in waits(jobs) if other in gone})
+    # Asked again, because the other may have ended in good order between the questions.
+    return {one: other for one, other in waits(_listed(suspects)) if other in gone}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcdl.runs.attempts import State
@@ -16,7 +16,7 @@ Record = dict[str, str]
 _KILLED_AT_WALLTIME = "-29"
 _JOB = re.compile(r'Job Id: (\S+)|\s+"(\d+(?:\[\d*\])?\.[\w.-]+)":\s*\{')
 _JOB_FIELD = re.compile(
-    r'\s+"?(job_state|comment|Exit_status|exec_host|Output_Path)(?: = (.*)|":\s*(.*?),?)'
+    r'\s+"?(job_state|comment|Exit_status|exec_host|Output_Path|depend)(?: = (.*)|":\s*(.*?),?)'
 )
 _TAG = re.compile(rf"[ ,]{TAG}=(\w+)")
 _STATES: dict[str, State] = dict.fromkeys("QHWTM", "pending") | dict.fromkeys("RBESU", "running")
@@ -55,20 +55,13 @@ def jobs(job_ids: Sequence[str], text: str) -> dict[str, Record]:
     return found
 
 
-def queue_entries(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, QueueEntry]:
-    return {
-        job_id: QueueEntry(
-            state_of(job),
-            job["job_state"],
-            job.get("comment", ""),
-            is_stuck=job["job_state"] == "H" and "too many failed" in job.get("comment", ""),
-            is_ending=job["job_state"] == "E",
-        )
-        for job_id, job in _listed(job_ids, stdout, stderr).items()
-    }
+def entry_of(job: Record) -> QueueEntry:
+    native, comment = job["job_state"], job.get("comment", "")
+    is_stuck = native == "H" and "too many failed" in comment
+    return QueueEntry(state_of(job), native, comment, is_stuck=is_stuck, is_ending=native == "E")
 
 
-def candidates(job_ids: Sequence[str], stdout: str, stderr: str, log: Path) -> list[Candidate]:
+def candidates(listed: Mapping[str, Record], log: Path) -> list[Candidate]:
     """A folder's jobs are known by where their output goes."""
     return [
         Candidate(
@@ -76,11 +69,11 @@ def candidates(job_ids: Sequence[str], stdout: str, stderr: str, log: Path) -> l
             job.get("tag"),
             job.get("Output_Path", "").endswith(f":{log}") and job["job_state"] not in "EFX",
         )
-        for job_id, job in _listed(job_ids, stdout, stderr).items()
+        for job_id, job in listed.items()
     ]
 
 
-def _listed(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, Record]:
+def listed_jobs(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, Record]:
     """A job is gone only if qstat says so of that very job."""
     listed = jobs(job_ids, stdout)
     gone = {without_server("".join(words)) for words in _FORGOTTEN.findall(stderr)}
@@ -93,6 +86,12 @@ def _listed(job_ids: Sequence[str], stdout: str, stderr: str) -> dict[str, Recor
             said = " ".join(line for line in stderr.splitlines() if not _FORGOTTEN.search(line))
             raise failure_of("qstat", said or f"it said nothing of {job_id}")
     return entries
+
+
+def linked(job: Record, kind: str) -> list[str]:
+    """The ids in `depend = afterok:5.s@s,beforeok:7.s@s:8.s@s` under the names that begin so."""
+    parts = (part.split(":") for part in job.get("depend", "").split(","))
+    return [one.partition("@")[0] for name, *ids in parts if name.startswith(kind) for one in ids]
 
 
 def state_of(job: Record) -> State:

@@ -169,6 +169,30 @@ def test_cancel_takes_spare_jobs_and_followers_along_and_resume_brings_new_ones(
     assert [len(ends(run)) for run in ("run", "next")] == [2, 1]
 
 
+@on_pbs
+def test_jobs_that_a_bare_qdel_leaves_on_hold_are_seen_and_removed(login):
+    with closed_queue(login):
+        job_id = login.json(*SUBMIT, "--requeue", "--max-attempts", 2, "--", "true")["job_id"]
+        login.hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "true")
+        old = login.queued()
+        login.run("qdel", job_id)
+        eventually(lambda: states(login, "next") == ["failed"])
+        login.hpcdl("resume", "run")
+        login.hpcdl("cancel", "next")
+        eventually(lambda: not set(old) & set(login.queued()))
+    login.hpcdl("wait", "run")
+
+
+@on_pbs
+def test_cancelling_a_waiting_sweep_leaves_no_job_behind(login):
+    with closed_queue(login):
+        login.hpcdl(*SUBMIT, "--requeue", "--max-attempts", 2, "--sweep", "n=1,2", "--", "true")
+        login.hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "touch", "ran")
+        login.hpcdl("cancel", "run")
+    eventually(lambda: not login.queued())
+    assert not Path("ran").exists()
+
+
 @open_source
 def test_a_job_that_the_operator_requeues_is_pending_and_goes_on_until_cancelled(login):
     job_id = login.json(*SUBMIT, "--requeue", "--", *COUNTER, 3000)["job_id"]

@@ -17,6 +17,11 @@ from hpcdl.schedulers.lsf import with_one_requirement
 from tests.clusters.transcripts import reply, transcript
 
 
+def pbs_entries(job_ids, stdout, stderr):
+    listed = pbs_replies.listed_jobs(job_ids, stdout, stderr)
+    return {job_id: pbs_replies.entry_of(job) for job_id, job in listed.items()}
+
+
 def states(entries):
     return {job_id: entry.state for job_id, entry in entries.items()}
 
@@ -24,7 +29,7 @@ def states(entries):
 def test_pbs_lists_several_jobs_and_names_those_it_has_forgotten():
     real = reply("openpbs-text", "qstat -f ")
     job_ids = real.args.replace("'", "").split()[2:]
-    entries = pbs_replies.queue_entries(job_ids, real.stdout, real.stderr)
+    entries = pbs_entries(job_ids, real.stdout, real.stderr)
     assert list(states(entries).values()) == ["running", "pending", "completed"]
     assert entries[job_ids[0]].reason.endswith("(node02:ncpus=2:ngpus=1:mem=1048576kb)")
 
@@ -44,22 +49,22 @@ def test_pbs_lists_several_jobs_and_names_those_it_has_forgotten():
 def test_pbs_states(name, command, job_id, state):
     real = reply(name, command)
     stdout = real.stdout if real.stdout.startswith("{") else "{\n" + real.stdout  # cut by grep
-    assert states(pbs_replies.queue_entries([job_id], stdout, real.stderr)).get(job_id) == state
+    assert states(pbs_entries([job_id], stdout, real.stderr)).get(job_id) == state
 
 
 @given(st.text(st.sampled_from('\n\t ="{},\\:a1.')), st.sampled_from("QRHEBZ"))
 def test_no_variable_hides_a_pbs_job_or_reaches_a_message(value, letter):
     text = f"Job Id: 7.s\n    job_state = {letter}\n    Variable_List = TOKEN=secret{value}\n"
-    assert pbs_replies.queue_entries(["7.s"], text, "")["7.s"].state in (*ACTIVE, "unknown")
+    assert pbs_entries(["7.s"], text, "")["7.s"].state in (*ACTIVE, "unknown")
     with pytest.raises(SchedulerError, match=r"nothing of 8\.s") as caught:
-        pbs_replies.queue_entries(["7.s", "8.s"], text, "")
+        pbs_entries(["7.s", "8.s"], text, "")
     assert "secret" not in str(caught.value)
 
 
 def test_one_forgotten_job_does_not_make_the_others_gone():
     stderr = "qstat: Unknown Job Id 7.s\nqstat: cannot connect to server s (errno=111)\n"
     with pytest.raises(NoAnswerError, match="cannot connect"):
-        pbs_replies.queue_entries(["7.s", "8.s"], "", stderr)
+        pbs_entries(["7.s", "8.s"], "", stderr)
     with pytest.raises(NoAnswerError, match="LSF is down"):
         lsf_replies.table_entries(["7", "8"], "", "Job <7> is not found\nLSF is down\n")
     for records in ("", '{"JOBID": "7", "ERROR": "LSF is down"}', '{"JOBID": "7"}', "7"):
@@ -69,7 +74,7 @@ def test_one_forgotten_job_does_not_make_the_others_gone():
 
 def test_a_refusal_is_told_from_no_answer():
     with pytest.raises(SchedulerError, match="Unauthorized") as caught:
-        pbs_replies.queue_entries(["7.s"], "", "qstat: Unauthorized Request 7.s")
+        pbs_entries(["7.s"], "", "qstat: Unauthorized Request 7.s")
     assert not isinstance(caught.value, NoAnswerError)
     with pytest.raises(NoAnswerError):
         lsf_replies.candidates("", "batch system daemon not responding", 255, Path("log"))
@@ -95,12 +100,14 @@ def test_an_lsf_job_whose_host_is_out_of_touch_is_not_over(words, state):
 
 def test_a_pbs_job_that_failed_to_start_too_often_is_stuck():
     text = "Job Id: 7.s\n    job_state = H\n    comment = job held, too many failed attempts to run"
-    assert pbs_replies.queue_entries(["7.s"], text, "")["7.s"].is_stuck
+    assert pbs_entries(["7.s"], text, "")["7.s"].is_stuck
 
 
 def test_listings_give_each_job_s_tag_and_folder():
     real, log = reply("openpbs-text", "qstat -f "), Path("/home/member/run/logs/scheduler.log")
-    assert pbs_replies.candidates(["0.head", "1.head", "2[1].head"], real.stdout, "", log) == [
+    listed = pbs_replies.listed_jobs(["0.head", "1.head", "2[1].head"], real.stdout, "")
+    assert pbs_replies.linked(listed["1.head"], "after") == ["0.head"]
+    assert pbs_replies.candidates(listed, log) == [
         ("0.head", "00c0ffee", True),
         ("1.head", None, True),
         ("2[1].head", None, False),

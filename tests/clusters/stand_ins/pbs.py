@@ -49,13 +49,31 @@ def checked_resources(options):
     return int(count), int(chunk.get("ncpus", 1))
 
 
+def id_of(number):
+    return f"{number}{'[]' * (number not in jobs(number))}.head"
+
+
+def links(number):
+    return re.findall(r"(after\w+):(\d+)", details(number))
+
+
+def depend_line(number):
+    ahead = [
+        f"{kind}:{id_of(one)}@head" for kind, one in links(number) if is_met(kind, one) is None
+    ]
+    behind = [
+        f"beforeok:{id_of(one)}@head" for one in live_numbers() if ("afterok", number) in links(one)
+    ]
+    return f"    depend = {','.join(ahead + behind)}"
+
+
 def is_met(kind, number):
-    """A job that is deleted while it waits takes all that wait for it along."""
+    """A job that is deleted unstarted takes those that wait for it along, if it was held itself."""
     others = jobs(number).values()
     if any(job["state"] != "ended" for job in others):
         return None
-    if all(job["status"] is None and not job["killed"] for job in others):
-        return False
+    if all(job["status"] is None for job in others):
+        return False if links(number) else None
     is_ok = all(job["status"] == 0 and not job["killed"] for job in others)
     return {"afterok": is_ok, "afternotok": not is_ok, "afterany": True}[kind]
 
@@ -69,12 +87,13 @@ def qsub():
     Variable_List = A=b,\n\tHPCDL_SUBMISSION={os.environ.get("HPCDL_SUBMISSION", "")}"""
     if nodes > len(HOSTS) or cores > CORES:
         about += "\n    comment = Can Never Run: Not enough total nodes available"
-    number, extras = new_job(script, about), " ".join(options.get("-W", []))
+    extras = " ".join(options.get("-W", []))
+    number = new_job(script, f"{about}\n    Submit_arguments = {extras}")
     (STATE / f"{number}.hosts").write_text("".join(f"{host}\n" for host in HOSTS[:nodes]))
     print(f"{number}{'[]' * ('-J' in options)}.head", flush=True)
 
     def verdict():
-        met = [is_met(*one) for one in re.findall(r"(after\w+):(\d+)", extras)]
+        met = [is_met(*one) for one in links(number)]
         is_held = "-h" in options or nodes > len(HOSTS) or cores > CORES or None in met
         return False if False in met else None if is_held else True
 
@@ -110,6 +129,7 @@ def qstat():
             job = family[key]
             state = {"waiting": "H", "running": "R", "ended": "X"}[job["state"]]
             print(f"Job Id: {job_id}\n    job_state = {state}\n{details(number)}")
+            print(depend_line(number))
             print(f"    Exit_status = {job['status']}\n" if job.get("status") is not None else "")
         else:
             print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
@@ -119,7 +139,7 @@ def qstat():
 
 def qselect():
     for number in live_numbers():
-        print(f"{number}{'[]' * (number not in jobs(number))}.head")
+        print(id_of(number))
 
 
 def qrerun():
