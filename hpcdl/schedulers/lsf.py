@@ -3,12 +3,14 @@
 import os
 import re
 import shutil
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
+from hpcdl.runs.directory import RunDir
 from hpcdl.schedulers import lsf_discovery, lsf_replies
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
@@ -16,15 +18,19 @@ from hpcdl.schedulers.base import (
     QueueEntry,
     RemoteStart,
     Scheduler,
+    SchedulerError,
     Walltime,
     call,
     call_for_each,
     merge_hosts,
+    output_of,
 )
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
-_ALREADY_OVER = "already finished|No matching job"
+_ALREADY_OVER = "already finished|No matching job|Operation is in progress"
+_RETURN_SECONDS = 30  # for a requeued job to be back in the queue
 _REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 
@@ -38,10 +44,19 @@ class Lsf(Scheduler):
     priorities = range(1, 2**31)
     other_cluster_mark = "-clusters"
     id_sentences = (r"Job <(\d+)> is submitted",)
+    deletes_with_sigterm = True  # after SIGINT
+    requeues_by_command = True  # asked only in the lava dialect: IBM's has -Q
+    never_starts_mark = "invalid or never satisfied"
+    held_mark = "^PSUSP"
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": "TERM_MEMLIMIT",
         "walltime": "TERM_RUNLIMIT|run time limit",
     }
+
+    @property
+    def harmless_signals(self) -> tuple[int, ...]:
+        # bkill's SIGINT would end a rank unsaved. The job script sends SIGTERM on in its place.
+        return () if os.environ.get("LSB_INTERACTIVE") else (signal.SIGINT,)
 
     @property
     def mpirun_remote_shell(self) -> str:
@@ -53,6 +68,21 @@ class Lsf(Scheduler):
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))
 
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        if "-Jd" in site.submit_arguments or re.search(rb"(?m)^#BSUB.* -Jd", script.read_bytes()):
+            return []
+        if site.dialect == "lava" and "-Jd" not in call(["bsub", "-h"]).stderr:  # as in OpenLava
+            return []
+        return ["-Jd", f"hpcdl-{tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        reply = call(["bjobs", "-l"])
+        said = (reply.stdout, reply.stderr, reply.returncode)
+        return choose_job(lsf_replies.candidates(*said, folder.scheduler_log), tag, folder)
+
+    def requeue(self, job_id: str) -> None:
+        output_of(["brequeue", job_id])
+
     def task_id(self, job_id: str, index: int) -> str:
         return f"{job_id}[{index}]"
 
@@ -62,7 +92,13 @@ class Lsf(Scheduler):
         if not lsf_replies.lacks_json(reply.stderr):
             return lsf_replies.json_entries(numbers, reply.stdout, reply.stderr)
         reply = call(["bjobs", "-w", *numbers])
-        return lsf_replies.table_entries(numbers, reply.stdout, reply.stderr)
+        entries = lsf_replies.table_entries(numbers, reply.stdout, reply.stderr)
+        # These list a requeued job as ended until their next round of scheduling.
+        ended = [one for one, entry in entries.items() if entry.native_state in ("DONE", "EXIT")]
+        asked = set(job_ids).intersection(ended)
+        for job_id in _requeued_and_not("Exited|Done", sorted(asked)):
+            entries[job_id] = QueueEntry("pending", "PEND", "it is being requeued")
+        return entries
 
     def explain(self, job_id: str) -> str:
         if waiting := lsf_replies.pending_reasons(call(["bjobs", "-p", job_id]).stdout):
@@ -72,7 +108,14 @@ class Lsf(Scheduler):
         return str(reasons[-1]) if reasons else ""
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        call_for_each(["bkill", *(["-r"] if force else []), *job_ids], tolerating=_ALREADY_OVER)
+        command, give_up = ["bkill", *["-r"] * force], time.monotonic() + _RETURN_SECONDS
+        call_for_each([*command, *job_ids], tolerating=_ALREADY_OVER)
+        # LSF's relatives bring a job back that was killed as it was being requeued.
+        while not _has_blaunch() and (job_ids := _requeued_and_not("Dispatched|Exited", job_ids)):
+            if time.monotonic() > give_up:
+                raise SchedulerError(f"job {job_ids[0]} is being requeued, and takes no bkill yet.")
+            time.sleep(1)
+            call_for_each([*command, *job_ids], tolerating=_ALREADY_OVER)
 
     def allocation(self) -> list[Host] | None:
         # LSB_HOSTS comes last: LSF leaves it out of large jobs.
@@ -131,6 +174,11 @@ def with_one_requirement(script: str) -> str:
         joined = " ".join(f"{name}[{':'.join(bodies)}]" for name, bodies in sections.items())
         lines.insert(directives[-1] + 1, f'#BSUB -R "{joined}"')
     return "\n".join(line for line in lines if line != "#BSUB")
+
+
+def _requeued_and_not(event: str, job_ids: Sequence[str]) -> list[str]:
+    history = call(["bhist", "-l", *job_ids]).stdout if job_ids else ""
+    return lsf_replies.requeued_and_not(event, history)
 
 
 def _has_blaunch() -> bool:

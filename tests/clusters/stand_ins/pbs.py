@@ -10,8 +10,10 @@ from batch import (
     CORES,
     HOSTS,
     STATE,
+    details,
     jobs,
     kill,
+    live_numbers,
     main,
     new_job,
     on,
@@ -47,13 +49,31 @@ def checked_resources(options):
     return int(count), int(chunk.get("ncpus", 1))
 
 
+def id_of(number):
+    return f"{number}{'[]' * (number not in jobs(number))}.head"
+
+
+def links(number):
+    return re.findall(r"(after\w+):(\d+)", details(number))
+
+
+def depend_line(number):
+    ahead = [
+        f"{kind}:{id_of(one)}@head" for kind, one in links(number) if is_met(kind, one) is None
+    ]
+    behind = [
+        f"beforeok:{id_of(one)}@head" for one in live_numbers() if ("afterok", number) in links(one)
+    ]
+    return f"    depend = {','.join(ahead + behind)}"
+
+
 def is_met(kind, number):
-    """A job that is deleted while it waits takes all that wait for it along."""
+    """A job that is deleted unstarted takes those that wait for it along, if it was held itself."""
     others = jobs(number).values()
     if any(job["state"] != "ended" for job in others):
         return None
-    if all(job["status"] is None and not job["killed"] for job in others):
-        return False
+    if all(job["status"] is None for job in others):
+        return False if links(number) else None
     is_ok = all(job["status"] == 0 and not job["killed"] for job in others)
     return {"afterok": is_ok, "afternotok": not is_ok, "afterany": True}[kind]
 
@@ -63,12 +83,17 @@ def qsub():
     script = Path(files[0]).read_text() if files else sys.stdin.read()
     options, _ = options_of(script, "#PBS", ARGUMENTS, ["-h", "-V"])
     nodes, cores = checked_resources(options)
-    number, extras = new_job(script), " ".join(options.get("-W", []))
+    about = f"""    Output_Path = head:{options.get("-o", [""])[0]}
+    Variable_List = A=b,\n\tHPCDL_SUBMISSION={os.environ.get("HPCDL_SUBMISSION", "")}"""
+    if nodes > len(HOSTS) or cores > CORES:
+        about += "\n    comment = Can Never Run: Not enough total nodes available"
+    extras = " ".join(options.get("-W", []))
+    number = new_job(script, f"{about}\n    Submit_arguments = {extras}")
     (STATE / f"{number}.hosts").write_text("".join(f"{host}\n" for host in HOSTS[:nodes]))
     print(f"{number}{'[]' * ('-J' in options)}.head", flush=True)
 
     def verdict():
-        met = [is_met(*one) for one in re.findall(r"(after\w+):(\d+)", extras)]
+        met = [is_met(*one) for one in links(number)]
         is_held = "-h" in options or nodes > len(HOSTS) or cores > CORES or None in met
         return False if False in met else None if is_held else True
 
@@ -97,16 +122,36 @@ def qstat():
         refuse(f"qstat: PBS is not configured to maintain job history {job_ids[0]}", 0)
     for job_id in job_ids:
         key = job_id.removesuffix(".head")
-        family = jobs(key.partition("[")[0])
+        family = jobs(number := key.partition("[")[0])
+        if key.endswith("[]"):
+            family[key] = {"state": "running" if number in live_numbers() else "ended"}
         if key in family and any(job["state"] != "ended" for job in family.values()):
             job = family[key]
             state = {"waiting": "H", "running": "R", "ended": "X"}[job["state"]]
-            print(f"Job Id: {job_id}\n    job_state = {state}\n    Variable_List = A=b,\n\tC=d")
+            print(f"Job Id: {job_id}\n    job_state = {state}\n{details(number)}")
+            print(depend_line(number))
             print(f"    Exit_status = {job['status']}\n" if job.get("status") is not None else "")
         else:
             print(f"qstat: Unknown Job Id {job_id}", file=sys.stderr)
             status = 153
     sys.exit(status)
+
+
+def qselect():
+    for number in live_numbers():
+        print(id_of(number))
+
+
+def qrerun():
+    kill(ARGUMENTS[0].removesuffix(".head"), mark="requeued")
+
+
+def qstop():
+    (STATE / "closed").touch()
+
+
+def qstart():
+    (STATE / "closed").unlink()
 
 
 def qdel():
