@@ -62,7 +62,7 @@ def core(tmp_path_factory):
     call(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "-m", "The working tree")
     call(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    call(*pip, "install", "--no-compile", f"hpcdl-core @ git+{clone.as_uri()}#subdirectory=core")
+    call(*pip, "install", "--no-compile", f"git+{clone.as_uri()}#subdirectory=core")
     shutil.rmtree(clone)
     return venv
 
