@@ -115,7 +115,7 @@ def test_core_does_the_job_half(core):
     assert "sharc" in run("site", "list")
     script = run("submit", "--site", "sharc", "--solver", "lenet_solver.yaml", "--dry-run")
     assert "\n#$ " in script
-    run("submit", "--run-dir", "job", "--stage", *JOB)
+    run("submit", "--run-dir", "job", "--stage", "tutorial/labs", *JOB)
     assert "[rank 1] I am 1" in run("logs", "job")
     assert json.loads(run("status", "job", "--json"))["state"] == "completed"
     assert json.loads(run("why", "job", "--json"))["cause"] == "completed"
