@@ -129,8 +129,9 @@ class Pbs(Scheduler):
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         lines = Path(os.environ["PBS_NODEFILE"]).read_text().split()  # pbsdsh counts these
+        first = {name: number for number, name in reversed(list(enumerate(lines)))}
         return [
-            RemoteStart(["pbsdsh", "-n", str(lines.index(hosts[index].name)), "--"], str(index))
+            RemoteStart(["pbsdsh", "-n", str(first[hosts[index].name]), "--"], str(index))
             for index in remote
         ]
 

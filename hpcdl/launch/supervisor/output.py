@@ -1,6 +1,5 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
-import itertools
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -111,9 +110,10 @@ class Output:
                     data = data[self._files[path].write(data) :]
 
     def _write_screen(self, pieces: list[tuple[str, bytes]]) -> None:
-        for stream, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
+        for stream, data in pieces:
+            if self._is_closed or not self._console:  # the streams are the caller's again
+                return
             if stream == _NOTE:
-                for _, line in group:
-                    note(line.decode())
-            elif self._console:
-                self._console.write(stream, b"".join(data for _, data in group))
+                note(data.decode())
+            else:
+                self._console.write(stream, data)
