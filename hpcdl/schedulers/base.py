@@ -1,5 +1,6 @@
 """What hpcdl needs from a scheduler."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -102,7 +103,6 @@ class Scheduler(ABC):
     deletes_with_sigterm: ClassVar[bool] = False  # and a job cannot tell that from preemption
     requeues_by_command: ClassVar[bool] = False  # a job may call `requeue` for itself
     requeues_by_exit_status: ClassVar[bool] = False
-    harmless_signals: ClassVar[tuple[int, ...]] = ()  # the job goes on after these
     exclusive_grants_cores: ClassVar[bool] = False  # all of the node's, however few were asked for
     priorities: ClassVar[range] = range(-(2**31), 2**31)
     raising_priority_needs_rights: ClassVar[bool] = False
@@ -118,6 +118,11 @@ class Scheduler(ABC):
     # Patterns for its reasons why a job waits, where waiting longer will not help.
     never_starts_mark: ClassVar[str | None] = None
     held_mark: ClassVar[str | None] = None
+
+    @property
+    def harmless_signals(self) -> tuple[int, ...]:
+        """The job goes on after these."""
+        return ()
 
     @property
     def mpirun_remote_shell(self) -> str | None:
@@ -320,6 +325,18 @@ class Scheduler(ABC):
             f"{self.submit_program} refused the job: {said}\n"
             "Nothing is queued. Compare the request (--dry-run) with `hpcdl site show`."
         )
+
+
+def qsub_folder(companion: str) -> Path | None:
+    """PBS and Grid Engine both have a qsub, so the commands beside it say whose it is.
+
+    A site's wrapper, in a folder of its own, is taken to call the next on PATH.
+    """
+    folders = [Path(one) for one in os.get_exec_path() if shutil.which("qsub", path=one)]
+    for folder in folders:
+        if beside := [name for name in ("qconf", "pbsnodes") if (folder / name).exists()]:
+            return folders[0] if companion in beside else None
+    return None
 
 
 def merge_hosts(hosts: Iterable[Host]) -> list[Host]:

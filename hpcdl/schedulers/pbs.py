@@ -1,5 +1,6 @@
 """OpenPBS and PBS Pro. Torque is a different dialect."""
 
+import getpass
 import os
 import re
 import time
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
-from hpcdl.schedulers import pbs_discovery, pbs_replies
+from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers import pbs_discovery, pbs_replies, variables
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
     Host,
@@ -17,14 +19,20 @@ from hpcdl.schedulers.base import (
     RemoteStart,
     Scheduler,
     SchedulerError,
+    Stuck,
     Walltime,
     call,
     call_for_each,
+    output_of,
+    qsub_folder,
 )
+from hpcdl.schedulers.commands import within
 from hpcdl.schedulers.hostfile import read_hostfile
+from hpcdl.schedulers.job_search import choose_job
 from hpcdl.sites.profile import Site
 
 _ALREADY_OVER = "Unknown Job Id|Job has finished|finished array subjob"
+_LOOKING_SECONDS = 5.0  # a hung qstat must not hold up qdel
 
 
 class Pbs(Scheduler):
@@ -40,6 +48,8 @@ class Pbs(Scheduler):
     id_shape = r"(\d+(?:\[\])?(?:\.[A-Za-z](?:[\w.-]*\w)?)?)"
     priorities = range(-1024, 1024)
     other_cluster_mark = r"-q\s*\S*@"
+    never_starts_mark = "Can Never Run"
+    held_mark = r"^H\b"
     end_marks: ClassVar[Mapping[Cause, str]] = {
         "out_of_memory": r"job killed: v?mem ",
         "walltime": "walltime",
@@ -50,11 +60,21 @@ class Pbs(Scheduler):
         return str(Path(__file__).with_name("pbs_rsh"))
 
     def location(self) -> Path | None:
-        folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
-        return folder if folder and (folder / "pbsnodes").exists() else None
+        return qsub_folder("pbsnodes")
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))
+
+    def _tag_options(self, tag: str, script: Path, site: Site) -> list[str]:
+        # -V takes the tag along. A -v here would replace one of the user's own.
+        directives = re.findall(r"(?m)^#PBS.*", script.read_text(errors="replace"))
+        has_own = re.search(r"\s-[Vv]", " ".join(["", *directives, *site.submit_arguments]))
+        return [] if has_own else ["-v", f"{variables.TAG}={tag}"]
+
+    def find_job(self, tag: str | None, folder: RunDir) -> str | None:
+        listing = output_of(["qselect", "-u", getpass.getuser()])
+        jobs = _listed(re.findall(rf"(?m)^{self.id_shape}$", listing))
+        return choose_job(pbs_replies.candidates(jobs, folder.scheduler_log), tag, folder)
 
     def submit_spare(self, script: str, site: Site, after_failure_of: str | None) -> str:
         # Most spare jobs are deleted unused, and by default PBS would mail about each.
@@ -74,9 +94,13 @@ class Pbs(Scheduler):
         return re.sub(r"\[\d+\]", "[]", job_id)  # it holds on whole arrays only
 
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
-        # Not -x, which needs job history; nor -F json, with which some versions list one job only.
-        reply = call(["qstat", "-f", *job_ids])
-        return pbs_replies.queue_entries(job_ids, reply.stdout, reply.stderr)
+        jobs = _listed(job_ids)
+        entries = {job_id: pbs_replies.entry_of(job) for job_id, job in jobs.items()}
+        with suppress(SchedulerError):
+            for job_id, gone in _orphans(jobs).items():
+                reason = f"it waits for job {gone}, which was deleted"
+                entries[job_id] = QueueEntry("pending", "H", reason, is_stuck=True)
+        return entries
 
     def explain(self, job_id: str) -> str:
         job = self._details(job_id, "-x")
@@ -84,14 +108,22 @@ class Pbs(Scheduler):
             return "exceeded walltime"
         return job.get("comment", "")
 
+    def stuck(self, job_id: str) -> Stuck:
+        return Stuck("launch", "It stays on hold. Cancel the run, then resume it.")
+
     def _details(self, job_id: str, *options: str) -> pbs_replies.Record:
-        listed = pbs_replies.jobs(call(["qstat", *options, "-f", job_id]).stdout)
+        listed = pbs_replies.jobs([job_id], call(["qstat", *options, "-f", job_id]).stdout)
         return listed.get(pbs_replies.without_server(job_id), {})
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
-        call_for_each(
-            ["qdel", *(["-W", "force"] if force else []), *job_ids], tolerating=_ALREADY_OVER
-        )
+        followers = []
+        with suppress(SchedulerError), within(_LOOKING_SECONDS):
+            waiting = (job for job in _listed(job_ids).values() if job["job_state"] in "QHW")
+            followers = [one for job in waiting for one in pbs_replies.linked(job, "beforeok")]
+        call_for_each(["qdel", *["-W", "force"] * force, *job_ids], tolerating=_ALREADY_OVER)
+        if followers:  # which OpenPBS deletes only along with a job that has started
+            with suppress(SchedulerError):
+                call(["qdel", *followers])
 
     def allocation(self) -> list[Host] | None:
         if not (nodefile := os.environ.get("PBS_NODEFILE")):
@@ -140,3 +172,25 @@ class Pbs(Scheduler):
 
     def discover_dialect(self) -> dict[str, Any]:
         return pbs_discovery.discover_dialect()
+
+
+def _listed(job_ids: Sequence[str]) -> dict[str, pbs_replies.Record]:
+    if not job_ids:
+        return {}
+    # Not -x, which needs job history; nor -F json, with which some versions list one job only.
+    reply = call(["qstat", "-f", *job_ids])
+    return pbs_replies.listed_jobs(job_ids, reply.stdout, reply.stderr)
+
+
+def _orphans(jobs: Mapping[str, pbs_replies.Record]) -> dict[str, str]:
+    """Jobs that are held for one that was deleted before it started, each with that one's id."""
+
+    def waits(listed: Mapping[str, pbs_replies.Record]) -> list[tuple[str, str]]:
+        held = {job_id: job for job_id, job in listed.items() if job["job_state"] == "H"}
+        return [(one, other) for one in held for other in pbs_replies.linked(held[one], "after")]
+
+    others = {other for _, other in waits(jobs)} - jobs.keys()
+    gone = others - _listed(sorted(others)).keys()
+    suspects = sorted({one for one, other in waits(jobs) if other in gone})
+    # Asked again, because the other may have ended in good order between the questions.
+    return {one: other for one, other in waits(_listed(suspects)) if other in gone}
