@@ -12,6 +12,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 
 import msgspec
 
@@ -29,13 +30,14 @@ NODES = (64, 256, 1024, 4096)
 RANKS_PER_NODE, LINES, ROUNDS = 2, 5, 3
 
 
-def supervise(nodes: int) -> None:
-    job, part = plan_here(Request(command=["true"], engine="torch", cpu=True, stall_timeout=600))
+def supervise(nodes: int, stall_timeout: float = 600) -> None:
+    request = Request(command=["true"], engine="torch", cpu=True, stall_timeout=stall_timeout)
+    job, part = plan_here(request)
     hosts = [Host(f"127.0.{index // 250}.{index % 250 + 1}") for index in range(nodes)]
     part = replace(
         part,
         nodes=lay_out(hosts, [RANKS_PER_NODE] * nodes, cores=1, gpus=0, slots_are_cores=False),
-        launcher=[sys.executable, __file__, str(nodes)],
+        launcher=[sys.executable, str(Path(__file__).absolute()), str(nodes)],
     )
     with tempfile.TemporaryDirectory() as folder, closing(SignalInbox()) as signals:
         run = RunDir(Path(folder))
@@ -91,18 +93,20 @@ def cpu_seconds(nodes: int) -> float:
 
 
 def lines_run(nodes: int) -> int:
-    """Of Python, in the supervisor's own thread. Unlike time, it hardly varies with the load."""
-    count = 0
+    """Of hpcdl.launch, in the supervisor's thread. Unlike time, it hardly varies with the load."""
+    count, package = 0, str(Path(messages.__file__).parent)
 
-    def trace(*_: object):
+    def trace(frame: FrameType, *_: object) -> object:
         nonlocal count
+        if not frame.f_code.co_filename.startswith(package):
+            return None
         count += 1
         return trace
 
     earlier = sys.gettrace()
     sys.settrace(trace)
     try:
-        supervise(nodes)
+        supervise(nodes, stall_timeout=0)  # the watchdog's looks are by the clock
     finally:
         sys.settrace(earlier)
     return count
