@@ -43,14 +43,15 @@ def stalled_log():
 
 
 @pytest.mark.parametrize("slow", ["reader", "disk"])
+@pytest.mark.clocked
 def test_the_job_waits_is_not_taken_for_stalled_and_loses_no_line(start, monkeypatch, slow):
     monkeypatch.setenv("HPCDL_TIMERS", "dead_node=1")
     fifo = stalled_log() if slow == "disk" else None
     work = ["sh", "-c", f"touch began; {SEQ} {COUNT}; touch done"]
     stdout = subprocess.DEVNULL if fifo else subprocess.PIPE
-    job = start(*RUN, "--stall-timeout", 1.5, "--", *work, stdout=stdout, text=True)
+    job = start(*RUN, "--stall-timeout", 2, "--", *work, stdout=stdout, text=True)
     eventually(Path("began").exists)
-    time.sleep(2.5)
+    time.sleep(3)
     assert not Path("done").exists()
     read = fifo.read_text() if fifo else job.stdout.read().replace("[rank 0] ", "")
     assert read.splitlines() == LINES
@@ -60,6 +61,7 @@ def test_the_job_waits_is_not_taken_for_stalled_and_loses_no_line(start, monkeyp
 @pytest.mark.parametrize(
     ("flags", "cause"), [([], "signal"), ([], "cancelled"), (["--time", "3s"], "walltime")]
 )
+@pytest.mark.clocked
 def test_a_job_with_a_paused_reader_can_still_be_ended(start, flags, cause):
     work = f"trap '{SEQ} {COUNT}; echo saved; exit 75' TERM; {SEQ} 1e9 & wait"
     job = start(*RUN, *flags, "--", "sh", "-c", work, stdout=subprocess.PIPE)
