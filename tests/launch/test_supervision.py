@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -31,8 +32,16 @@ def watched_from(monkeypatch):
     return Path("watched")
 
 
+def lasting_children(supervisor):
+    """Not the shell that `watched_from` leaves to the guard, nor its sleeps."""
+    for child in psutil.Process(supervisor.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.name() not in ("sh", "sleep"):
+                yield child
+
+
 def rank_process(supervisor, rank):
-    children = psutil.Process(supervisor.pid).children(recursive=True)
+    children = lasting_children(supervisor)
     return next(child for child in children if child.environ().get("RANK") == str(rank))
 
 
@@ -155,7 +164,7 @@ def test_a_faulty_rank_of_the_trainer_ends_the_job_and_is_named(start, watched_f
     wait_for_log("iteration 20/")
     watched_from.touch()
     ranks = [rank_process(supervisor, rank) for rank in (0, 1)]
-    for process in psutil.Process(supervisor.pid).children(recursive=True):
+    for process in lasting_children(supervisor):
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert "mpirun" in process.name() or {c.laddr.ip for c in listening} <= {"127.0.0.1"}
     if engine == "horovod":  # its listeners are tied to the device instead
