@@ -60,7 +60,9 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         if not held.exists():
             raise HpcdlError(f"{run.path} has been deleted, so its job has ended.")
         if not (os.path.exists(run.path) and run.path.samefile(held.path)):
-            end = replace(end, detail=end.detail or "its run directory was renamed" * end.resumable)
+            if end.state != "completed":
+                renamed = "its run directory was renamed while it ran"
+                end = replace(end, detail="; ".join(filter(None, [renamed, end.detail])))
             record_end(held, end)  # the script could not find the run again
             return 0 if end.state == "completed" else EXIT_FAILED
         return conclude(run, job, end, saved_before)
