@@ -24,6 +24,7 @@ from hpcdl.schedulers.base import (
     call,
     call_for_each,
     output_of,
+    qsub_folder,
 )
 from hpcdl.schedulers.commands import within
 from hpcdl.schedulers.hostfile import read_hostfile
@@ -59,8 +60,7 @@ class Pbs(Scheduler):
         return str(Path(__file__).with_name("pbs_rsh"))
 
     def location(self) -> Path | None:
-        folder = super().location()  # Grid Engine has a qsub too, but no pbsnodes
-        return folder if folder and (folder / "pbsnodes").exists() else None
+        return qsub_folder("pbsnodes")
 
     def submit(self, script: Path, site: Site) -> str:
         return self._submitted_id(self._send([], site, script))
