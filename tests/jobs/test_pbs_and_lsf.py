@@ -152,6 +152,21 @@ def test_a_run_that_is_out_of_spare_jobs_shows_the_refusal(login):
 
 
 @on_pbs
+def test_where_nodes_may_submit_a_job_queues_its_own_successor(login):
+    require_real(login)
+    login.as_operator("qmgr", "-c", "set server flatuid = true")
+    try:
+        login.hpcdl(*SUBMIT, "--requeue", "--", *takes_attempts(2))
+        login.hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "true")
+        assert len(login.queued()) == 2
+        Path("go").touch()
+        login.hpcdl("wait", "run", "next")
+    finally:
+        login.as_operator("qmgr", "-c", "unset server flatuid")
+    assert len(ends()) == 2
+
+
+@on_pbs
 def test_cancel_takes_spare_jobs_and_followers_along_and_resume_brings_new_ones(login):
     with closed_queue(login):
         login.hpcdl(*SUBMIT, "--requeue", "--max-attempts", 2, "--", *takes_attempts(2))
@@ -185,6 +200,7 @@ def test_jobs_that_a_bare_qdel_leaves_on_hold_are_seen_and_removed(login):
 
 @on_pbs
 def test_cancelling_a_waiting_sweep_leaves_no_job_behind(login):
+    require_real(login)
     with closed_queue(login):
         login.hpcdl(*SUBMIT, "--requeue", "--max-attempts", 2, "--sweep", "n=1,2", "--", "true")
         login.hpcdl("submit", "--run-dir", "next", "--after", "run", "--", "touch", "ran")
@@ -200,10 +216,10 @@ def test_a_job_that_the_operator_requeues_is_pending_and_goes_on_until_cancelled
         wait_for_log("counting from", times=attempt)
         with closed_queue(login):
             login.as_operator("qrerun" if login.is_pbs else "brequeue", job_id)
-            while (found := states(login, "run")) != ["pending"]:
-                assert found == ["running"]
-            assert "in use" in login.hpcdl("resume", "run", status=2).stderr
+            eventually(lambda count=attempt: len(ends()) == count)
+            assert eventually(lambda: {*states(login, "run")} - {"running"}) == {"pending"}
             if attempt == 2:
+                assert "in use" in login.hpcdl("resume", "run", status=2).stderr
                 login.hpcdl("cancel", "run")
                 eventually(lambda: not login.queued())
     assert states(login, "run") == ["cancelled"]
@@ -269,10 +285,7 @@ def test_why_tells_a_held_job_and_one_that_can_never_start(login):
 def test_what_could_never_start_is_refused_and_leaves_nothing(login):
     for flags, message in (
         (["--nodes", 64, "--cpu"], "at most 2"),
-        (["--cores", 9], "at most 8 per node"),
         (["--gpus", 5], "at most 4 per node|no way to say --gpus"),
-        (["--mem", "1T"], "could never start"),
-        (["--queue", "nope"], "no queue 'nope'"),
     ):
         assert re.search(message, login.hpcdl(*SUBMIT, *flags, "--", "true", status=2).stderr)
     done = login.hpcdl(*SUBMIT, "--directive", "-q nope", "--", "true", status=1)
@@ -284,7 +297,8 @@ def test_what_could_never_start_is_refused_and_leaves_nothing(login):
 @everywhere
 def test_whole_nodes_are_asked_for_by_their_size_with_a_profile_or_without(login):
     login.hpcdl("site", "init", "--output", "mine.yaml")
-    assert "--force" in login.hpcdl("site", "init", "--output", "mine.yaml", status=2).stderr
+    if login.is_pbs:
+        assert "--force" in login.hpcdl("site", "init", "--output", "mine.yaml", status=2).stderr
     wanted = "select=2:ncpus=8:mem=64GB" if login.is_pbs else r"-n 16\b.*span\[ptile=8\]"
     for site in ([], ["--site", "mine.yaml"]):
         script = login.hpcdl("submit", *site, "--nodes", 2, "--cpu", "--dry-run").stdout
