@@ -19,7 +19,10 @@ _JOB_FIELD = re.compile(
     r'\s+"?(job_state|comment|Exit_status|exec_host|Output_Path|depend)(?: = (.*)|":\s*(.*?),?)'
 )
 _TAG = re.compile(rf"[ ,]{TAG}=(\w+)")
-_STATES: dict[str, State] = dict.fromkeys("QHWTM", "pending") | dict.fromkeys("RBESU", "running")
+_STATES: dict[str, State] = {
+    **dict.fromkeys("QHWTM", "pending"),
+    **dict.fromkeys("RBESU", "running"),
+}
 _FORGOTTEN = re.compile(r"Unknown Job Id (\S+)|(\S+) Job has finished")
 
 
