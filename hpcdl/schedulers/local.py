@@ -45,7 +45,7 @@ class Local(Scheduler):
     def query(self, job_ids: Sequence[str]) -> dict[str, QueueEntry]:
         """A live script counts as pending: its run directory shows when it is running."""
         waiting = QueueEntry("pending", "STARTED")
-        return {job_id: waiting for job_id in job_ids if _is_job(int(job_id.partition(".")[0]))}
+        return {job_id: waiting for job_id in job_ids if _is_job(job_id.partition(".")[0])}
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         """The job sees the cancellation in its run directory. A process id may be another's."""
@@ -58,10 +58,10 @@ class Local(Scheduler):
         return [RemoteStart([*ssh, hosts[index].login], str(index), True) for index in remote]
 
 
-def _is_job(pid: int) -> bool:
+def _is_job(pid: str) -> bool:
     import psutil
 
     try:
-        return any(word.endswith("job.sh") for word in psutil.Process(pid).cmdline())
-    except psutil.Error:
+        return any(word.endswith("job.sh") for word in psutil.Process(int(pid)).cmdline())
+    except (psutil.Error, ValueError):
         return False
