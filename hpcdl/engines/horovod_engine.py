@@ -26,9 +26,11 @@ def import_horovod() -> Any:
         if not hasattr(hvd, "init"):
             raise ImportError("its PyTorch extension is missing")
     except Exception as error:  # it has a class of its own for another torch version
+        fix = "Run `hpcdl setup horovod`"
+        if "libstdc++" in str(error):  # torch has loaded the system's, which is too old
+            fix = "Load the compiler that built it, so that LD_LIBRARY_PATH has its libstdc++"
         raise HpcdlError(
-            f"Horovod does not work here ({error}). "
-            "Run `hpcdl setup horovod`, or use --engine torch."
+            f"Horovod does not work here ({error}). {fix}, or use --engine torch."
         ) from error
     return hvd
 

@@ -15,6 +15,7 @@ HOROVOD = "horovod==0.28.1"
 
 # GCC 13's headers no longer bring these in by the way.
 _MISSING_INCLUDES = "-include cstdint -include stdexcept -include string"
+_FLATBUFFERS_SPAN = "third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
 _WHERE_NVCC_LOOKS = "NAMES cuda_runtime.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}"
 
 
@@ -36,6 +37,8 @@ def patch_source(source: Path, *, cuda: bool, quick: bool) -> None:
         ("horovod/torch/CMakeLists.txt", "CXX_STANDARD 14", "CXX_STANDARD 20"),
         ("CMakeLists.txt", '"-O3" CMAKE_CXX_', f'"-O{1 if quick else 3}" CMAKE_CXX_'),
         ("CMakeLists.txt", '"${CMAKE_CXX_FLAGS_RELWITHDEBINFO}"', '"-O2 -DNDEBUG"'),  # no -g
+        # GCC 14 refuses an assignment to it, even in a template that is never used.
+        (_FLATBUFFERS_SPAN, "const size_type count_;", "size_type count_;"),
     ]
     if cuda:
         edits += [

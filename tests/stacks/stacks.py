@@ -66,7 +66,9 @@ class Stack:
 
 
 def modules(*prefixes, **variables):
-    return {"PATH": ":".join(str(prefix / "bin") for prefix in prefixes), **variables}
+    folders = {"PATH": "bin", "LD_LIBRARY_PATH": "lib"}
+    paths = {name: ":".join(str(top / sub) for top in prefixes) for name, sub in folders.items()}
+    return paths | variables
 
 
 def with_horovod(name, environment, folder, *, packages=None):
@@ -95,8 +97,7 @@ def open_mpi_5(folder):
 def intel_mpi(folder):
     tools = from_conda_forge("gcc", "gxx=13")
     mpi = from_pypi("intelmpi", "impi-devel==2021.17.*")  # conda-forge's has no headers
-    variables = {"I_MPI_ROOT": str(mpi), "LD_LIBRARY_PATH": str(mpi / "lib")}
-    return with_horovod("intelmpi", modules(mpi, tools, **variables), folder)
+    return with_horovod("intelmpi", modules(mpi, tools, I_MPI_ROOT=str(mpi)), folder)
 
 
 def mpich():
