@@ -113,12 +113,10 @@ def hand_over(
             catalog.write_sweep(folder, list(jobs))
         fill()
         for run, job in jobs.items():
-            write_job(run, job)
-            write_text(
-                run.script, script if run == folder else render_script(job, run), private=True
-            )
-        if folder not in jobs:
-            write_text(folder.script, script, private=True)
+            write_job(run, job, synced=run == folder)  # a thousand syncs take half a minute
+            if run != folder:
+                write_text(run.script, render_script(job, run), private=True, synced=False)
+        write_text(folder.script, script, private=True)
         catalog.remember(folder)
         try:
             job_id = _send(scheduler, folder, billed_site(first), claims)

@@ -29,7 +29,7 @@ class Submission:
     first_attempt: int = 1  # of this job; earlier attempts were other jobs'
     counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
     earlier_job_ids: list[str] = field(default_factory=list)
-    submitted_at: float = field(default_factory=time.time)
+    submitted_at: float = field(default_factory=time.time, compare=False)
     # Jobs queued ahead, each with the job that it would continue. One with None would begin the
     # run in place of `job_id`, because it waits for another of an --after run's jobs.
     spare_jobs: dict[str, str | None] = field(default_factory=dict)
@@ -66,9 +66,10 @@ def read_submission(run: RunDir) -> Submission | None:
 
 
 def write_submission(run: RunDir, submission: Submission) -> None:
-    if submission.number:
-        write_json(_file(run, submission.number), asdict(submission))
-    write_json(run.submission_file, asdict(submission))
+    fields = asdict(submission)
+    if submission.number and not submission.array_index:  # those are many, and have their tag
+        write_json(_file(run, submission.number), fields)
+    write_json(run.submission_file, fields, synced=not submission.number)
 
 
 def successor(old: Submission | None, scheduler: str, first_attempt: int) -> Submission:
@@ -87,7 +88,8 @@ def claim(run: RunDir, submission: Submission) -> None:
     with suppress(OSError):  # writing the file reports the same
         run.submissions.mkdir(parents=True, exist_ok=True)
     try:
-        write_json(_file(run, submission.number), asdict(submission), exclusive=True)
+        file, synced = _file(run, submission.number), not submission.array_index
+        write_json(file, asdict(submission), exclusive=True, synced=synced)
     except FileExistsError:
         raise InputError(f"{run.path} is in use: another command has just queued it.") from None
 
