@@ -21,3 +21,11 @@ def mpich():
 @pytest.fixture(scope="session")
 def cuda(tmp_path_factory):
     return stacks.cuda(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def slurm(running_clusters, monkeypatch):
+    """With Slurm's default KillWait: on a busy machine, saving and leaving torch take over 5 s."""
+    cluster = running_clusters("slurm", SLURM_EXTRA_CONF="KillWait=30")
+    yield cluster.use(monkeypatch)
+    cluster.clear()
