@@ -62,7 +62,7 @@ def core(tmp_path_factory):
     call(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "-m", "The working tree")
     call(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    call(*pip, "install", "--no-compile", f"hpcdl-core @ git+{clone.as_uri()}#subdirectory=core")
+    call(*pip, "install", "--no-compile", f"git+{clone.as_uri()}#subdirectory=core")
     shutil.rmtree(clone)
     return venv
 
@@ -115,7 +115,7 @@ def test_core_does_the_job_half(core):
     assert "sharc" in run("site", "list")
     script = run("submit", "--site", "sharc", "--solver", "lenet_solver.yaml", "--dry-run")
     assert "\n#$ " in script
-    run("submit", "--run-dir", "job", "--stage", *JOB)
+    run("submit", "--run-dir", "job", "--stage", "tutorial/labs", *JOB)
     assert "[rank 1] I am 1" in run("logs", "job")
     assert json.loads(run("status", "job", "--json"))["state"] == "completed"
     assert json.loads(run("why", "job", "--json"))["cause"] == "completed"
