@@ -29,7 +29,7 @@ else
 	$(BIN)/pytest --numprocesses 5 --dist loadgroup --no-loadscope-reorder --durations 20
 endif
 
-# Other MPIs, compilers and CUDA, and 64 nodes. Needs root and micromamba; see docs/architecture.md.
+# Other MPIs, compilers and CUDA, and 64 nodes. Needs root and micromamba; see docs/training.md.
 test-stacks: .venv/.installed-dev
 	$(BIN)/hpcdl setup horovod --quick
 	CI=true $(BIN)/pytest tests/stacks --timeout 3600
