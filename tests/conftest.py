@@ -24,6 +24,7 @@ os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
 pytest_plugins = ["tests.clusters.fixtures", "tests.tiers"]
 
+QUERY_COMMANDS = "sinfo scontrol squeue qconf qhost qstat pbsnodes bjobs bqueues bhosts lshosts"
 SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_HOSTFILE")
 
 
@@ -46,10 +47,22 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session")
+def no_scheduler(tmp_path_factory):
+    """A dry run asks the live scheduler about its nodes, and this machine's is not ours to ask."""
+    folder = tmp_path_factory.mktemp("no-scheduler")
+    for name in QUERY_COMMANDS.split():
+        if shutil.which(name):
+            (folder / name).write_text("#!/bin/sh\necho 'no test cluster' >&2\nexit 1\n")
+            (folder / name).chmod(0o755)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, no_scheduler, monkeypatch):
     """Each test has its own folder and home, and reaches no cluster that it did not start."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{no_scheduler}:{os.environ['PATH']}")
     for name in list(os.environ):
         if name.startswith(SCHEDULER_VARIABLES) and name != "PBS_TREE":
             monkeypatch.delenv(name)

@@ -24,7 +24,7 @@ from hpcdl.schedulers.base import SchedulerError
 from hpcdl.schedulers.registry import scheduler_named
 
 _DOUBTS = {
-    Doubt.STRANGE_STATE: "the scheduler lists the job as {native}, which hpcdl does not know",
+    Doubt.STRANGE_STATE: "the scheduler lists the job as {native}, so it may be alive",
     Doubt.UNCONFIRMED: "the scheduler has neither confirmed the job nor listed it yet",
     Doubt.FRESH_LEASE: "the scheduler does not list the job, but it showed life a moment ago",
     Doubt.LATE_RECORD: "the scheduler says completed, but the job's own record has not appeared",

@@ -196,8 +196,8 @@ class Slurm(Scheduler):
         cpus = str(min(host.slots or 1 for host in hosts))
         # Without overlapping, a step waits for the shell's own step to end.
         settings = {"SRUN_CPUS_PER_TASK": cpus, "SLURM_CPUS_PER_TASK": cpus, "SLURM_OVERLAP": "1"}
-        if gpus := min(host.gpus or 0 for host in hosts):
-            settings["SLURM_GPUS_PER_NODE"] = str(gpus)
+        if len({host.gpus for host in hosts}) == 1 and hosts[0].gpus:  # else a step has the job's
+            settings["SLURM_GPUS_PER_NODE"] = str(hosts[0].gpus)
         return settings
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:

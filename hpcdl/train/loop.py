@@ -87,6 +87,8 @@ class _Training:
     def run(self) -> int:
         solver = self._solver
         stop = False
+        # With only the last test left, stopping early could never be progress.
+        self._trigger.minds_the_clock = self._done < self._max_iter
         if self._done < self._max_iter and self._test_is_owed():
             self._run_tests()  # if a stop cuts it short, one step follows: attempts must get on
         while self._done < self._max_iter and not stop:

@@ -22,6 +22,7 @@ class StopTrigger:
     def __init__(self) -> None:
         self.snapshot_seconds = 0.0
         self.step_seconds = 0.0
+        self.minds_the_clock = True
         self._signal: int | None = None
         self._deadlines = deque([environment.deadline()], maxlen=5)
         self._asked_at = time.monotonic()
@@ -51,7 +52,7 @@ class StopTrigger:
         now = time.monotonic()
         was_held_up = now - self._asked_at > self._earlier_step_seconds + _PAUSE_SECONDS
         self._asked_at, self._earlier_step_seconds = now, self.step_seconds
-        if not self._is_near(environment.deadline()):
+        if not (self.minds_the_clock and self._is_near(environment.deadline())):
             return False
         if was_held_up and environment.DEADLINE_FILE in os.environ:
             time.sleep(_PAUSE_SECONDS)  # the supervisor has woken too, and is to move the deadline

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import shlex
 import subprocess
 import time
@@ -69,10 +68,9 @@ def test_run_takes_every_gpu_of_the_user_s_own_job(slurm, asks, counts):
 def test_commands_typed_in_an_interactive_shell_start_their_own_ranks(slurm):
     train = [*HPCDL, "train", "--solver", tiny_solver(2), "--ranks", "4", "--engine", "torch"]
     typed = f"[ $SLURM_PROCID != 0 ] || {shlex.join(train)} --run-dir run; exit $?"
-    ours, theirs = pty.openpty()
-    with open(ours), open(theirs, "w") as terminal:
-        shell = ["srun", "-N2", "--pty", "bash", "-c", typed]
-        subprocess.run(shell, stdin=terminal, stdout=subprocess.DEVNULL, check=True, timeout=200)
+    shell = shlex.join(["srun", "-N2", "--pty", "bash", "-c", typed])
+    in_a_terminal = ["script", "--quiet", "--return", "--command", shell, "/dev/null"]
+    subprocess.run(in_a_terminal, stdin=subprocess.DEVNULL, check=True, timeout=200)
     assert "4 ranks on 2 nodes" in log()
 
 

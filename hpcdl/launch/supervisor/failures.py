@@ -15,7 +15,8 @@ _LOST_PEER = re.compile(
 )
 _UNREACHABLE = re.compile(
     r"No route to host|Network is unreachable|Connection (refused|timed out)|connectFullMesh|"
-    r"client socket has (timed out|failed)|Name or service not known|failed to TCP connect",
+    r"client socket has (timed out|failed)|Name or service not known|failed to TCP connect|"
+    r"Communication connection failure",
     re.IGNORECASE,
 )
 _OUT_OF_MEMORY = re.compile(
