@@ -44,6 +44,7 @@ class Clock:
             self._chosen, self._granted = math.inf, self._chosen
         self._outer = math.inf  # $HPCDL_DEADLINE, of a job that this one is a command of
         self._is_confirmed = False
+        self._fixed_limit: float | None = None
         self._suspended = 0.0
         self._ticked_at: float | None = None
         self._ask_at = 0.0
@@ -104,6 +105,8 @@ class Clock:
 
     def _poll_seconds(self) -> float:
         """Most often near the start and the end, where a change leaves least time to act."""
+        if self._fixed_limit:
+            return math.inf
         now = time.time()
         nearest = min(now - self.began_at, self._granted - now)
         return min(max(SHORTEST_POLL_SECONDS, nearest / 10), self._longest_poll)
@@ -118,6 +121,8 @@ class Clock:
 
     def _adopt(self, walltime: Walltime, asked_at: float) -> None:
         limit, used, asked = walltime.limit, walltime.used, self._job and self._job.asked
+        if self._job and self._job.scheduler.fixes_limit_at_start:
+            limit = self._fixed_limit = self._fixed_limit or limit
         if asked and limit == math.ceil(asked / 60) * 60:  # only rounded up to whole minutes
             limit = asked
         if walltime.started_at is not None:

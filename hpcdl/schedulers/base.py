@@ -96,6 +96,7 @@ class Scheduler(ABC):
     has_queue: ClassVar[bool] = True
     has_qos: ClassVar[bool] = False
     has_least_walltime: ClassVar[bool] = False  # it can shorten a job in order to start it sooner
+    fixes_limit_at_start: ClassVar[bool] = False  # though it shows later changes to the walltime
     can_exclude_hosts: ClassVar[bool] = True
     can_start_on_some_hosts: ClassVar[bool] = True  # of a job's, with `remote_starts`
     grants_slots: ClassVar[bool] = False  # and not nodes, so they may fall on any number of hosts

@@ -42,6 +42,7 @@ class Sge(Scheduler):
     hydra_launcher = "sge"
     open_mpi_component = "gridengine"
     grants_slots = True
+    fixes_limit_at_start = True
     requeues_by_exit_status = True
     priorities = range(-1023, 1025)
     raising_priority_needs_rights = True
@@ -133,13 +134,14 @@ class Sge(Scheduler):
         return sge_gpus.granted(installed, request)
 
     def walltime_command(self) -> list[str] | None:
-        # Not qstat: it shows what qalter changed, but a running job keeps the limit that it got.
-        spool = os.environ.get("SGE_JOB_SPOOL_DIR")
-        return ["grep", "^h_rt=", f"{spool}/config"] if spool else None
+        job_id = os.environ.get("JOB_ID")
+        return ["qstat", "-j", job_id] if job_id else None
 
     def parse_walltime(self, reply: str) -> Walltime | None:
+        if not (found := re.search(r"(?m)^hard[ _]resource_list:.*?\bh_rt=([^,\s]+)", reply)):
+            return None
         with suppress(KeyError, OSError, ValueError):
-            clock = reply.removeprefix("h_rt=").split(":")  # or seconds, or INFINITY
+            clock = found[1].split(":")  # or seconds, or INFINITY
             limit = sum(float(part.strip() or 0) * 60**n for n, part in enumerate(reversed(clock)))
             started = Path(os.environ["SGE_JOB_SPOOL_DIR"], "config").stat().st_mtime
             return Walltime(limit, used=time.time() - started) if limit else None  # suspended too

@@ -196,18 +196,22 @@ class Slurm(Scheduler):
         cpus = str(min(host.slots or 1 for host in hosts))
         # Without overlapping, a step waits for the shell's own step to end.
         settings = {"SRUN_CPUS_PER_TASK": cpus, "SLURM_CPUS_PER_TASK": cpus, "SLURM_OVERLAP": "1"}
-        if len({host.gpus for host in hosts}) == 1 and hosts[0].gpus:  # else a step has the job's
-            settings["SLURM_GPUS_PER_NODE"] = str(hosts[0].gpus)
+        if gpus := min(
+            (host.gpus or 0 for host in hosts[1:]), default=0
+        ):  # the first needs no step
+            settings["SLURM_GPUS_PER_NODE"] = str(gpus)
         return settings
 
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         """One step over every host, this one too, so that Slurm accounts for all the ranks."""
-        command = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
-        command += ["--nodelist=" + ",".join(host.name for host in hosts)]
-        # srun does not inherit --cpus-per-task, and the supervisor decides when ranks stop.
-        command += [f"--cpus-per-task={min(host.slots or 1 for host in hosts)}"]
-        command += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
-        return [RemoteStart([*command, "--mpi=none"], "SLURM_PROCID")]
+        if len({host.gpus for host in hosts}) == 1:
+            return [RemoteStart(_step_on(hosts), "SLURM_PROCID")]
+        # No one step can take other numbers of GPUs on different nodes.
+        alone = ["env", "-u", "SLURM_GPUS_PER_NODE"]
+        return [
+            RemoteStart([*alone, *_step_on([hosts[n]]), _step_gpus(hosts[n])], str(n))
+            for n in remote
+        ]
 
     def discover(self) -> dict[str, Any]:
         if "SBATCH_CLUSTERS" in os.environ or "SLURM_CLUSTERS" in os.environ:
@@ -217,6 +221,18 @@ class Slurm(Scheduler):
 
     def first_profile(self) -> dict[str, Any]:
         return slurm_discovery.suggested_keys(slurm_discovery.discover())
+
+
+def _step_on(hosts: Sequence[Host]) -> list[str]:
+    command = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
+    command += ["--nodelist=" + ",".join(host.name for host in hosts)]
+    # srun does not inherit --cpus-per-task, and the supervisor decides when ranks stop.
+    command += [f"--cpus-per-task={min(host.slots or 1 for host in hosts)}"]
+    return [*command, "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none"]
+
+
+def _step_gpus(host: Host) -> str:
+    return f"--gpus={host.gpus}" if host.gpus else "--gres=none"
 
 
 def _own_jobs() -> list[str]:
