@@ -17,6 +17,11 @@ def note(message: str) -> None:
     _logger().info(without_passwords(message), stacklevel=2)
 
 
+def note_address(message: str) -> None:
+    """For a URL of our own, which is of no use without its token."""
+    _logger().info(message, stacklevel=2)
+
+
 def warn(message: str) -> None:
     _logger().warning(without_passwords(message), stacklevel=2)
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from waitress.server import create_server
 
 from hpcdl.base.errors import InputError
-from hpcdl.base.log import note
+from hpcdl.base.log import note_address
 from hpcdl.dashboard.app import make_app
 from hpcdl.dashboard.board import Board
 from hpcdl.dashboard.page import live_page
@@ -72,7 +72,7 @@ def beside(run: RunDir) -> Iterator[None]:
     """Serve all runs, opened on this one, until the program that trains it ends."""
     dashboard = Dashboard(catalog.known_runs, selected=[run])
     threading.Thread(target=dashboard.serve, name="dashboard", daemon=True).start()
-    note(f"Dashboard: {dashboard.url}\n{dashboard.tunnel_advice()}")
+    note_address(f"Dashboard: {dashboard.url}\n{dashboard.tunnel_advice()}")
     yield
     if time.monotonic() - dashboard.visited_at < _LAST_LOOK_SECONDS:
         time.sleep(_LAST_LOOK_SECONDS)  # so that an open page shows how the run ended
