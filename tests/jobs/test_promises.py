@@ -67,9 +67,11 @@ class Life(RuleBasedStateMachine):
     def state(self):
         return api.status(self.world.run).state
 
-    @initialize(faults=FAULTS)
-    def begin(self, faults):
+    @initialize(faults=FAULTS, waits=st.sampled_from([False, False, True]))
+    def begin(self, faults, waits):
         self.submit(faults)
+        if self.world.live() and not waits:  # else short sequences would seldom see it run
+            self.start()
 
     @rule(faults=FAULTS)
     def submit(self, faults):
@@ -192,7 +194,7 @@ def test_the_promises_hold_whatever_happens(monkeypatch, caplog):
     Path("code/train.py").touch()
     pretend_to_be_a_login_node(monkeypatch)
     caplog.set_level(logging.CRITICAL, "hpcdl")
-    sequences = int(os.environ.get("SEQUENCES", 50))
+    sequences = int(os.environ.get("SEQUENCES", 100))
     run_state_machine_as_test(
         Life,
         settings=settings(max_examples=sequences, phases=[Phase.generate], stateful_step_count=14),
