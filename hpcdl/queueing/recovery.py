@@ -44,17 +44,18 @@ def go_back_in_queue(run: RunDir) -> None:
     refusals: list[SchedulerError] = []
 
     def try_once() -> None:
-        if read_submission(run) != submission or not _is_wanted(statuses([run])[0]):
+        if read_submission(run) != submission or not _is_wanted(status := statuses([run])[0]):
             return
-        if scheduler.requeues_by_command:
+        if scheduler.requeues_by_command and len(refusals) < 2:
             try:
                 scheduler.requeue(job_id)
-                return
             except SchedulerError as error:
                 refusals.append(error)
-                if len(refusals) < 2:
-                    raise
-        replace_job(run)
+                raise
+        elif refusals and status.query_error:  # a command that failed may have requeued it
+            raise NoAnswerError(status.query_error)
+        else:
+            replace_job(run)
 
     seconds = _BEFORE_EXIT_STATUS_SECONDS if scheduler.requeues_by_exit_status else timers().requeue
     try:
