@@ -79,7 +79,7 @@ class Verdict:
 def judge_alone(facts: Facts, timers: Timers) -> Verdict | None:
     """The verdict, if nothing that the scheduler could say would change it."""
     end, is_alive = facts.end, facts.silent_seconds < timers.lease
-    if end and (end.state == "completed" or _is_conclusive(end, facts.has_queue)):
+    if end and (end.state == "completed" or _is_conclusive(end, facts)):
         return Verdict(Phase.OVER, end.state)
     if facts.cancellation and facts.cancellation.is_accepted:
         return Verdict(Phase.LEAVING, "cancelled") if is_alive else _over(facts, None)
@@ -122,10 +122,14 @@ def reason_not_to_start(facts: Facts, tag: str | None, job_id: str | None) -> st
     return "another job has the run" if is_replaced else None
 
 
-def _is_conclusive(end: AttemptEnd, has_queue: bool) -> bool:
+def _is_conclusive(end: AttemptEnd, facts: Facts) -> bool:
     """A scheduler that ends a job itself may put it back in the queue, and tell the job nothing."""
     from_outside = end.cause in ("signal", "node_failure", "lost") or end.signal in _OUTSIDE_SIGNALS
-    return not end.continued and not (has_queue and (from_outside or end.exit_code in (137, 143)))
+    is_unheard = (
+        end.cause == "cancelled" and facts.cancellation and not facts.cancellation.is_accepted
+    )
+    may_return = from_outside or is_unheard or end.exit_code in (137, 143)
+    return not end.continued and not (facts.has_queue and may_return)
 
 
 def _doubt(facts: Facts, answer: Answer, timers: Timers) -> Doubt | None:

@@ -56,6 +56,14 @@ CASES = {
         listed("pending"),
         "QUEUED pending",
     ),
+    "requeued as it obeyed a cancellation that was not taken": (
+        {
+            "end": AttemptEnd(state="cancelled", cause="cancelled"),
+            "cancellation": Cancellation(is_accepted=False),
+        },
+        listed("pending"),
+        "QUEUED pending",
+    ),
     "cancelled after it failed": (
         {"end": FAILED, "cancellation": Cancellation()},
         UNLISTED,
