@@ -101,7 +101,11 @@ def hand_over(
     with ExitStack() as undo:
         for index, run in enumerate(jobs, 1):
             new = submissions.successor(previous, scheduler.name, leases.attempts_started(run) + 1)
-            new = replace(new, tag=tag, continues=continues)
+            # A new start that never ran has left only the attempts of the start before it.
+            has_begun = (
+                not previous or previous.continues or previous.first_attempt < new.first_attempt
+            )
+            new = replace(new, tag=tag, continues=continues and has_begun)
             new.array_index = None if run == folder else index
             if is_automatic and previous:
                 new.counted_from = previous.counted_from
