@@ -82,7 +82,10 @@ def judge_alone(facts: Facts, timers: Timers) -> Verdict | None:
     if end and (end.state == "completed" or _is_conclusive(end, facts)):
         return Verdict(Phase.OVER, end.state)
     if facts.cancellation and facts.cancellation.is_accepted:
-        return Verdict(Phase.LEAVING, "cancelled") if is_alive else _over(facts, None)
+        if not is_alive:
+            return _over(facts, None)
+        if was_cancelled(facts):
+            return Verdict(Phase.LEAVING, "cancelled")
     if facts.setup_failed and not is_alive:
         return Verdict(Phase.OVER, "failed")
     if not (facts.submission and (facts.submission.job_id or facts.submission.tag)):  # no job

@@ -135,7 +135,7 @@ def _is_held(run: RunDir, lease: Lease) -> bool:
     touched, give_up = touched_at(run, lease), time.monotonic() + timers().lease
     while time.monotonic() < give_up and not read_end(run, lease.attempt):
         time.sleep(RENEW_SECONDS / 4)
-        if touched_at(run, lease) != touched:
+        if touched_at(run, lease) > touched:
             return True
     return False
 
