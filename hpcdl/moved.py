@@ -53,12 +53,13 @@ HOMES = {
     "jobs.why": "monitor.explanations",
     **{
         f"launch.{name}": f"launch.node.{name}"
-        for name in ("agent", "claims", "cpus", "gpus", "process", "topology")
+        for name in ("agent", "claims", "cpus", "gpus", "topology")
     },
     **{
         f"launch.{name}": f"launch.starters.{name}"
         for name in ("loopback", "spark", "spark_application")
     },
+    "launch.process": "launch.node.process base.processes",
     "launch.agents": "launch.supervisor.connections",
     "launch.blame": "launch.supervisor.failures",
     "launch.guard": "launch.node.guard base.processes",
@@ -93,6 +94,17 @@ HOMES = {
     "train.feeds": "train.data_layers",
 }
 RENAMED = {"diagnose": "explain", "Agents": "Connections", "Startup": "RankStart"}
+
+
+def named_forwarder(**homes: str) -> Callable[[str], object]:
+    """The `__getattr__` of a package that was once a module, and had these names."""
+
+    def find(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(name)
+        return getattr(import_module(f"hpcdl.{homes[name]}"), name)
+
+    return find
 
 
 def forwarder(old: str) -> Callable[[str], object]:

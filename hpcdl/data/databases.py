@@ -106,6 +106,7 @@ class Database:
             cursor.next()
 
     def _find_mapping(self) -> tuple[int, int] | None:
+        # Not psutil: its list of mappings walks the page tables of the whole process.
         with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
             for line in maps:
                 if line.endswith(f" {self._file}\n") and " r--s " in line:

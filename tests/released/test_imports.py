@@ -28,6 +28,9 @@ from hpcdl.jobs.diagnose import diagnose
 from hpcdl.jobs.request import Request
 from hpcdl.jobs.resources import Resources
 from hpcdl.jobs.submit import dry_run, submit
+from hpcdl.launch.node import unpack_archive
+from hpcdl.launch.starters import uses_mpirun
+from hpcdl.runs.files import replacing
 
 assert InputError is hpcdl.InputError and Request is hpcdl.Request
 _, runs = submit(Request(command=["false"]), None)
