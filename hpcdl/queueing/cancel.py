@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,8 +21,7 @@ ASKING_SECONDS = 15.0  # a hung query must not hold up the cancellation
 
 def cancel(runs: Sequence[RunDir]) -> list[Status]:
     """Returns the runs that had something to cancel. Raises unless all are gone or going."""
-    with within(ASKING_SECONDS):
-        found = [status for status in statuses(runs) if not _has_ended_by_itself(status)]
+    found = [status for status in _best_known(runs) if not _has_ended_by_itself(status)]
     alive = [status for status in found if status.may_be_alive]
     # First, so that the job does not requeue itself.
     unmarked = [status for status in alive if not _mark(status, is_accepted=False)]
@@ -43,6 +43,19 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
             f"{' '.join(problems)} The job may still be in the queue.{marked} Try again."
         )
     return alive
+
+
+def _best_known(runs: Sequence[RunDir]) -> list[Status]:
+    """Without an answer, a job that had died already would be taken for one that we cancel."""
+    give_up = time.monotonic() + ASKING_SECONDS
+    with within(ASKING_SECONDS):
+        found = statuses(runs)
+        for pause in (0.1, 0.2, 0.4, 0.8):
+            if time.monotonic() > give_up or all(s.doubt is not Doubt.NO_ANSWER for s in found):
+                break
+            time.sleep(pause)
+            found = statuses(runs)
+    return found
 
 
 def _has_ended_by_itself(status: Status) -> bool:

@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 )
 
 from hpcdl import HpcdlError, Request, api
+from hpcdl.queueing import prepare
 from hpcdl.runs.attempts import read_ends
 from hpcdl.runs.directory import RunDir
 from tests.jobs.world import World, pretend_to_be_a_login_node
@@ -193,6 +194,8 @@ def test_the_promises_hold_whatever_happens(monkeypatch, caplog):
     Path("code").mkdir()
     Path("code/train.py").touch()
     pretend_to_be_a_login_node(monkeypatch)
+    site = prepare.choose_site(None, None)  # once: reading it would take a third of the time
+    monkeypatch.setattr(prepare, "choose_site", lambda *_, **__: site)
     caplog.set_level(logging.CRITICAL, "hpcdl")
     sequences = int(os.environ.get("SEQUENCES", 100))
     run_state_machine_as_test(
