@@ -48,7 +48,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def no_scheduler(tmp_path_factory):
+def scheduler_blinds(tmp_path_factory):
     """A dry run asks the live scheduler about its nodes, and this machine's is not ours to ask."""
     folder = tmp_path_factory.mktemp("no-scheduler")
     for name in QUERY_COMMANDS.split():
@@ -59,10 +59,10 @@ def no_scheduler(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, no_scheduler, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, scheduler_blinds, monkeypatch):
     """Each test has its own folder and home, and reaches no cluster that it did not start."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{no_scheduler}:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{scheduler_blinds}:{os.environ['PATH']}")
     for name in list(os.environ):
         if name.startswith(SCHEDULER_VARIABLES) and name != "PBS_TREE":
             monkeypatch.delenv(name)

@@ -29,7 +29,7 @@ from hpcdl.schedulers.base import (
 from hpcdl.schedulers.hostfile import read_hostfile
 from hpcdl.sites.profile import Site
 
-# Whatever the site's or the user's sge_request files say.
+# Whatever the site's or the user's sge_request files say, though 8.1.9 keeps their -sync y.
 _A_BATCH_SCRIPT = ["-b", "n", "-C", "#$", "-sync", "n", "-now", "n"]
 
 

@@ -39,7 +39,9 @@ def test_grid_engine_s_default_files_change_nothing_and_its_limit_is_read(sge, m
     Path(".sge_request").write_text("-b y\n-sync y\n")
     Path(".sge_qstat").write_text("-s z\n")
     waits = ["sh", "-c", "echo ends $HPCDL_DEADLINE; until [ -e go ]; do sleep 0.1; done"]
-    hpcdl(*SUBMIT, "--directive=-l h_rt=0:7:0 -h", "--", *waits)
+    # No option undoes -sync y, so qsub goes on waiting, and the job is found by its tag.
+    impatient = {"HPCDL_TIMERS": "scheduler_command=10"}
+    hpcdl(*SUBMIT, "--directive=-l h_rt=0:7:0 -h", "--", *waits, env=impatient)
     status = hpcdl_json("status", "run")
     assert status["state"] == "pending"
     sge.run("qalter", "-l", "h_rt=0:7:0", "-h", "U", status["job_id"])
