@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import os
 import sys
+from contextlib import suppress
 
 from hpcdl.base.own_python import prefer_own_packages
 
@@ -16,7 +18,20 @@ def main() -> None:
         prefer_own_packages()
     from hpcdl.cli import app
 
-    app.main()
+    try:
+        app.main()
+    except SystemExit as end:
+        if not end.code and sys.argv[1:2] in (["status"], ["submit"]):
+            atexit.register(_exit_at_once)
+        raise
+
+
+def _exit_at_once() -> None:
+    """Python takes a tenth of these commands' time to take itself apart, and nothing needs that."""
+    with suppress(OSError):  # which Python goes on to report
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ HOMES = {
         )
     },
     "jobs.allocation": "launch.allocation",
-    "jobs.api": "api.jobs",
+    "jobs.api": "api.jobs queueing.dry_run",
     "jobs.attempt": "api.in_job",
     "jobs.control": "monitor.watch queueing.cancel",
     "jobs.diagnose": "monitor.why",
@@ -45,7 +45,7 @@ HOMES = {
     "jobs.quoting": "base.quoting",
     "jobs.request": "runs.request",
     "jobs.resources": "queueing.resources runs.record",
-    "jobs.submit": "queueing.submit queueing.handover",
+    "jobs.submit": "queueing.submit queueing.handover queueing.dry_run",
     "jobs.sites": "schedulers.site_choice",
     "jobs.spark": "api.spark",
     "jobs.status": "monitor.status",

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from hpcdl.api.jobs import JobHandle as JobHandle
     from hpcdl.api.jobs import cancel as cancel
     from hpcdl.api.jobs import cancel_all as cancel_all
-    from hpcdl.api.jobs import dry_run as dry_run
     from hpcdl.api.jobs import logs as logs
     from hpcdl.api.jobs import resume as resume
     from hpcdl.api.jobs import status as status
@@ -32,11 +31,12 @@ if TYPE_CHECKING:
     from hpcdl.base.errors import InputError as InputError
     from hpcdl.monitor.explanations import Explanation as Explanation
     from hpcdl.monitor.status import Status as Status
+    from hpcdl.queueing.dry_run import dry_run as dry_run
     from hpcdl.runs.request import Request as Request
 
 # Loaded on first use: most programs need no torch, and every command must start quickly.
 _MODULES = {
-    "api.jobs": "JobHandle submit submit_sweep dry_run resume status status_all wait wait_all "
+    "api.jobs": "JobHandle submit submit_sweep resume status status_all wait wait_all "
     "logs stream_logs why cancel cancel_all",
     "api.foreground": "run train",
     "api.measuring": "time test features",
@@ -45,6 +45,7 @@ _MODULES = {
     "base.errors": "HpcdlError InputError",
     "monitor.explanations": "Explanation",
     "monitor.status": "Status",
+    "queueing.dry_run": "dry_run",
     "runs.request": "Request",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

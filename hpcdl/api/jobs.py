@@ -53,13 +53,6 @@ def submit_sweep(request: "Request") -> Sequence[JobHandle]:
     return [_just_queued(run) for run in submit.submit(request)[1]]
 
 
-def dry_run(request: "Request") -> str:
-    """The job script. Nothing is written or queued."""
-    from hpcdl.queueing import submit
-
-    return submit.dry_run(request)
-
-
 def resume(run: RunName, **changes: Any) -> JobHandle:
     """Queue a stopped or failed run again. `changes` are fields of its request."""
     from hpcdl.queueing import resume

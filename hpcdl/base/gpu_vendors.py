@@ -1,10 +1,9 @@
 """What differs between makers of GPUs. Only NVIDIA's row has met real cards."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 
-@dataclass(frozen=True, kw_only=True)
-class Vendor:
+class Vendor(Struct, frozen=True, kw_only=True):
     runtime: str
     variable: str  # names the GPUs that a process may use
     listing: tuple[str, ...]  # a command that prints a line for each card
@@ -12,7 +11,7 @@ class Vendor:
     container_flags: tuple[str, ...]
     # These choose again, by position, among the GPUs that `variable` leaves.
     narrowing: tuple[str, ...] = ()
-    settings: dict[str, str] = field(default_factory=dict)  # to count cards as the listing does
+    settings: dict[str, str] = {}  # to count cards as the listing does
 
 
 NVIDIA = Vendor(

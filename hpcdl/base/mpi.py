@@ -4,17 +4,17 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from hpcdl.base.errors import HpcdlError
 
 Flavour = Literal["openmpi", "intelmpi", "mpich"]
 
 
-@dataclass(frozen=True)
-class Mpi:
+class Mpi(Struct, frozen=True):
     launcher: Path
     flavour: Flavour
     version: str

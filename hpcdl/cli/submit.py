@@ -9,7 +9,6 @@ from hpcdl import api
 from hpcdl.base.secrets import keep_private
 from hpcdl.cli import options
 from hpcdl.cli import request_flags as request
-from hpcdl.cli.endings import report_queued
 
 
 @click.command("submit")
@@ -32,4 +31,6 @@ def command(wait: bool, dry_run: bool, as_json: bool, **fields: Any) -> None:
         keep_private(sys.stdout)
         print(script, end="")
     else:
+        from hpcdl.cli.endings import report_queued  # late: a dry run needs none of the monitor
+
         report_queued(api.submit_sweep(asked), wait=wait, as_json=as_json)

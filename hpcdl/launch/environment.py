@@ -9,8 +9,7 @@ from hpcdl.launch.placement import Node
 from hpcdl.rank import environment as rank_variables
 from hpcdl.runs.leases import lease_file
 from hpcdl.schedulers import variables as reach
-
-KMP_AFFINITY = "granularity=fine,compact,1,0"
+from hpcdl.schedulers.variables import KMP_AFFINITY as KMP_AFFINITY
 
 
 def job_variables(context: Context) -> dict[str, str]:

@@ -10,10 +10,11 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+
+from msgspec import Struct
 
 MAX_FILES = 200
 MAX_FILE_BYTES = 2 << 20
@@ -42,8 +43,7 @@ class _MayNeedMpi(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Source:
+class _Source(Struct, frozen=True):
     text: bytes
     folder: Path | None  # that relative imports count from
     is_installed: bool = False  # a library's plug-in loaders and helpers are no cause for doubt

@@ -10,8 +10,9 @@ Any phase is UNSURE while the facts cannot be had. Only from OVER may a run be g
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum, auto
+
+from msgspec import Struct
 
 from hpcdl.base.timers import Timers
 from hpcdl.runs.attempts import AttemptEnd, State
@@ -42,19 +43,17 @@ class Doubt(Enum):
     LATE_RECORD = auto()  # the scheduler says completed, and the job's own record has not appeared
 
 
-@dataclass(frozen=True, kw_only=True)
-class Answer:
+class Answer(Struct, frozen=True, kw_only=True):
     """The scheduler's. With neither an entry nor an error, it does not list the job."""
 
     job_id: str | None = None
     entry: QueueEntry | None = None
-    listed: Mapping[str, QueueEntry] = field(default_factory=dict)  # spare jobs are among these
+    listed: Mapping[str, QueueEntry] = {}  # spare jobs are among these
     error: str | None = None
     is_elsewhere: bool = False  # this machine does not have its commands
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
+class Facts(Struct, frozen=True, kw_only=True):
     """What the run directory says, of the present job only."""
 
     submission: Submission | None = None
@@ -69,8 +68,7 @@ class Facts:
     damage: str | None = None
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     phase: Phase
     state: State
     doubt: Doubt | None = None

@@ -18,7 +18,7 @@ from hpcdl.base.files import make_folder, write_text
 from hpcdl.base.log import note
 from hpcdl.base.paths import working_folder
 from hpcdl.base.secrets import looks_secret
-from hpcdl.runs import catalog, leases, submissions
+from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
 from hpcdl.schedulers.registry import scheduler_named
@@ -62,6 +62,7 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
     """Write what `submit` would have. A requeued script, or a sweep's next, finds it there."""
     from hpcdl.queueing.script import render_script
     from hpcdl.queueing.stage import plan_stage
+    from hpcdl.runs import leases, submissions
 
     jobs = {RunDir(Path(path)): job for path, job in unwritten.jobs.items()}
     if not (new := {run: job for run, job in jobs.items() if not _holds(run, job)}):

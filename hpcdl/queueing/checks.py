@@ -156,8 +156,6 @@ def check_modules(modules: list[str]) -> None:
 
 def local_shortfall(job: Job) -> str | None:
     """Why this machine, which is all there is without a scheduler, cannot meet the request."""
-    from hpcdl.launch.node.gpus import count_gpus
-
     resources = job.resources
     if scheduler_named(job.site.scheduler).has_queue or job.request.hostfile:
         return None
@@ -166,7 +164,11 @@ def local_shortfall(job: Job) -> str | None:
             f"--nodes {resources.nodes} needs a scheduler, and this job would run on this machine "
             "alone. Use --ranks-per-node here, or submit from a cluster's login node."
         )
-    if resources.gpus and (count := count_gpus()) < resources.gpus:
+    if not resources.gpus:
+        return None
+    from hpcdl.launch.node.gpus import count_gpus
+
+    if (count := count_gpus()) < resources.gpus:
         return (
             f"--gpus {resources.gpus} cannot be met: the job would run on this machine, which has "
             f"{count}. Use --cpu, or submit from a cluster's login node."

@@ -1,9 +1,9 @@
 """Request -> jobs that are ready to queue. Nothing is written here."""
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
@@ -31,8 +31,7 @@ _TIMING_JOB = ["-m", "hpcdl", "time", "--model", "alexnet", "--iterations", "20"
 _TRAINING_FLAGS = ("overrides", "weights", "snapshot", "global_batch", "keep", "stage_data")
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(Struct, frozen=True):
     name: str
     jobs: list[Job]  # several for a sweep
     stage: Stage | None
@@ -68,6 +67,16 @@ def prepare(request: Request) -> Prepared:
         checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))
     return Prepared(name, jobs, stage)
+
+
+def announce(job: Job, runs: int = 1) -> None:
+    each = f"{runs} runs, each of " if runs > 1 else ""
+    site = " on ".join(dict.fromkeys([job.site.scheduler, job.site.name]))
+    note(f"Asking {site} for {each}{job.resources.summary()}.")
+    for line in job.resources.notes:
+        note(f"Note: {line}")
+    batch = f", effective batch {job.training.global_batch}" if job.training else ""
+    note(f"Engine {job.engine}{batch}.")
 
 
 def default_name(request: Request) -> str:

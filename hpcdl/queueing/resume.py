@@ -16,9 +16,10 @@ from hpcdl.monitor.status import statuses
 from hpcdl.queueing import checks, preflight, spares
 from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.handover import UnconfirmedError, hand_over, require_idle
+from hpcdl.queueing.prepare import announce
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
-from hpcdl.queueing.submit import announce, check_can_queue, verify, waited_for
+from hpcdl.queueing.submit import check_can_queue, verify, waited_for
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job

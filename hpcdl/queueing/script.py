@@ -1,23 +1,23 @@
 """Rendering the job script."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from hpcdl.base.bundled import bundled
 from hpcdl.base.errors import InputError
 from hpcdl.base.quoting import quote
 from hpcdl.base.text import read_text
 from hpcdl.base.units import format_clock
-from hpcdl.launch.environment import KMP_AFFINITY
 from hpcdl.queueing.launch_flags import command_line, launch_flags
 from hpcdl.runs.catalog import safe_name
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job
-from hpcdl.runs.submissions import spared_jobs
 from hpcdl.schedulers import variables
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.sites.files import config_folders
@@ -57,9 +57,7 @@ def render_script(
         "rerunnable": job.is_resumable or request.retries > 0,
         "extra_directives": [f"{prefix} {line}" for line in extra],
         "after": after_job_ids,
-        "spared": [
-            scheduler.dependency_id(one) for ids in spared_jobs(request.after) for one in ids
-        ],
+        "spared": [scheduler.dependency_id(one) for one in _spared(request.after)],
         "umask": f"{_umask():03o}",
         "array": array,
         "modules": [
@@ -69,7 +67,7 @@ def render_script(
         ],
         "ranks": resources.ranks + request.servers,
         "threads": resources.cores and max(1, resources.cores // resources.ranks_per_node),
-        "kmp_affinity": KMP_AFFINITY,
+        "kmp_affinity": variables.KMP_AFFINITY,
         "python_bin": str(Path(job.python).parent),
         "own_libraries": libraries,
         "own_flags": own_flags,
@@ -127,8 +125,29 @@ def _environment(folders: tuple[Path, ...]) -> "jinja2.Environment":
     return environment
 
 
+def render_submission(
+    folder: RunDir,
+    jobs: Mapping[RunDir, Job],
+    name: str,
+    after_job_ids: Sequence[str],
+    unwritten: Sequence[str] = (),
+) -> str:
+    """The one script that is queued, for a run or for a whole sweep."""
+    first = next(iter(jobs.values()))
+    job, array = (first, []) if folder in jobs else (replace(first, name=name), list(jobs))
+    return render_script(job, folder, after_job_ids=after_job_ids, array=array, unwritten=unwritten)
+
+
 def spares_command(job: Job) -> str:
     return " ".join(map(quote, [*_own_python(job), "-m", "hpcdl.queueing.spares"]))
+
+
+def _spared(after: Sequence[str]) -> list[str]:
+    if not after:
+        return []
+    from hpcdl.runs.submissions import spared_jobs
+
+    return [job_id for job_ids in spared_jobs(after) for job_id in job_ids]
 
 
 def _own_python(job: Job) -> list[str]:

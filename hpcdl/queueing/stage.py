@@ -3,9 +3,10 @@
 import os
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.paths import absolute, working_folder
@@ -22,8 +23,7 @@ _NEVER_STAGED = (".git", "__pycache__")
 _MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(Struct, frozen=True):
     base: Path  # the folder that becomes stage/
     cwd: Path  # the folder whose copy the job starts in
     roots: list[Path]

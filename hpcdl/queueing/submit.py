@@ -1,22 +1,18 @@
 """Putting jobs in the queue: every check first, and nothing left behind by a refusal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from hpcdl.base.errors import InputError
 from hpcdl.base.files import make_folder
-from hpcdl.base.log import note, warn
-from hpcdl.base.quoting import quote
+from hpcdl.base.log import warn
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
 from hpcdl.queueing import checks, preflight, spares
-from hpcdl.queueing.by_hand import unwritten_lines, without_secrets
 from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, require_idle
-from hpcdl.queueing.prepare import Prepared, prepare
-from hpcdl.queueing.script import render_script
+from hpcdl.queueing.prepare import Prepared, announce, prepare
+from hpcdl.queueing.script import render_submission
 from hpcdl.runs import catalog
 from hpcdl.runs.dependencies import awaited, follow, note_completion
 from hpcdl.runs.directory import RunDir
@@ -25,21 +21,6 @@ from hpcdl.runs.request import Request
 from hpcdl.schedulers.commands import persistently
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import require_scheduler
-
-
-def dry_run(request: Request) -> str:
-    prepared = prepare(request)
-    folder = catalog.run_dir_for(request.run_dir, prepared.name, reserve=False)
-    jobs, from_shell = without_secrets(prepared.placed(folder))
-    first = next(iter(jobs.values()))
-    scheduler_named(first.site.scheduler).check_path(folder.path)
-    announce(first, len(jobs))
-    if problem := checks.local_shortfall(first) or preflight.trainer_shortfall(first):
-        warn(problem)
-    preflight.note_skipped_checks(first)
-    if scheduler_named(first.site.scheduler).has_queue:
-        note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
-    return _script(folder, jobs, prepared.name, unwritten=list(unwritten_lines(jobs, from_shell)))
 
 
 def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
@@ -52,7 +33,7 @@ def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
     with _chosen_folder(request, prepared) as folder:
         idle = require_idle(folder)
         jobs = prepared.placed(folder)
-        script = _script(folder, jobs, prepared.name)
+        script = render_submission(folder, jobs, prepared.name, waited_for(first))
         verify(first, script)
         waits = spares.other_waits(first, waited_for)
 
@@ -113,25 +94,6 @@ def _follow(folder: RunDir, job: Job) -> None:
         follow(folder, earlier)
         if recorded_status(earlier).state == "completed":
             note_completion(folder, earlier)
-
-
-def _script(
-    folder: RunDir, jobs: dict[RunDir, Job], name: str, unwritten: Sequence[str] = ()
-) -> str:
-    first = next(iter(jobs.values()))
-    job, array = (first, []) if folder in jobs else (replace(first, name=name), list(jobs))
-    after = waited_for(first)
-    return render_script(job, folder, after_job_ids=after, array=array, unwritten=unwritten)
-
-
-def announce(job: Job, runs: int = 1) -> None:
-    each = f"{runs} runs, each of " if runs > 1 else ""
-    site = " on ".join(dict.fromkeys([job.site.scheduler, job.site.name]))
-    note(f"Asking {site} for {each}{job.resources.summary()}.")
-    for line in job.resources.notes:
-        note(f"Note: {line}")
-    batch = f", effective batch {job.training.global_batch}" if job.training else ""
-    note(f"Engine {job.engine}{batch}.")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from hpcdl.base.errors import InputError
 from hpcdl.rank.environment import Position
@@ -47,8 +47,7 @@ class Host:
         return f"{self.user}@{self.name}" if self.user else self.name
 
 
-@dataclass(frozen=True)
-class Walltime:
+class Walltime(Struct, frozen=True):
     """A running job's limit, and what is known of how much of it is gone. In seconds."""
 
     limit: float  # may be infinite
@@ -74,8 +73,7 @@ class RemoteStart:
     through_shell: bool = False  # the far side splits the arguments again
 
 
-@dataclass(frozen=True)
-class Stuck:
+class Stuck(Struct, frozen=True):
     """What `why` says of a stuck job."""
 
     cause: str

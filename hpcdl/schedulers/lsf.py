@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
 from hpcdl.runs.directory import RunDir
-from hpcdl.schedulers import lsf_discovery, lsf_replies
+from hpcdl.schedulers import lsf_replies
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
     Host,
@@ -153,9 +153,13 @@ class Lsf(Scheduler):
         return [RemoteStart([shell, hosts[index].name], str(index), True) for index in remote]
 
     def discover(self) -> dict[str, Any]:
+        from hpcdl.schedulers import lsf_discovery
+
         return lsf_discovery.discover()
 
     def discover_dialect(self) -> dict[str, Any]:
+        from hpcdl.schedulers import lsf_discovery
+
         return lsf_discovery.discover_dialect()
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from hpcdl.runs.attempts import Cause
 from hpcdl.runs.directory import RunDir
-from hpcdl.schedulers import pbs_discovery, pbs_replies, variables
+from hpcdl.schedulers import pbs_replies, variables
 from hpcdl.schedulers.base import (
     ATTACHED_MPI_DAEMONS,
     Host,
@@ -168,9 +168,13 @@ class Pbs(Scheduler):
         ]
 
     def discover(self) -> dict[str, Any]:
+        from hpcdl.schedulers import pbs_discovery
+
         return pbs_discovery.discover()
 
     def discover_dialect(self) -> dict[str, Any]:
+        from hpcdl.schedulers import pbs_discovery
+
         return pbs_discovery.discover_dialect()
 
 

@@ -1,21 +1,39 @@
 """The schedulers by name, and which of them this machine has."""
 
 import os
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 
 from hpcdl.base.errors import InputError, suggest
 from hpcdl.schedulers.base import Host, Scheduler
 from hpcdl.schedulers.local import Local
-from hpcdl.schedulers.lsf import Lsf
-from hpcdl.schedulers.pbs import Pbs
-from hpcdl.schedulers.sge import Sge
-from hpcdl.schedulers.slurm import Slurm
 
 LOCAL = Local()
-# Slurm first: its sites often install look-alikes of the others' commands.
-SCHEDULERS: dict[str, Scheduler] = {
-    scheduler.name: scheduler for scheduler in (Slurm(), Lsf(), Sge(), Pbs(), LOCAL)
-}
+# Each is the class Name of the module name.py. Slurm first: its sites often install look-alikes
+# of the others' commands.
+_NAMES = ("slurm", "lsf", "sge", "pbs", LOCAL.name)
+
+
+class _Schedulers(Mapping[str, Scheduler]):
+    """Loaded on first use: most commands need one, and must start quickly."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Scheduler] = {LOCAL.name: LOCAL}
+
+    def __getitem__(self, name: str) -> Scheduler:
+        if name in _NAMES and name not in self._loaded:
+            self._loaded[name] = getattr(import_module(f"hpcdl.schedulers.{name}"), name.title())()
+        return self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+SCHEDULERS = _Schedulers()
 
 
 def scheduler_named(name: str) -> Scheduler:

@@ -13,7 +13,7 @@ from typing import Any
 from hpcdl.base.errors import InputError
 from hpcdl.runs.attempts import State
 from hpcdl.runs.directory import RunDir
-from hpcdl.schedulers import sge_discovery, sge_gpus
+from hpcdl.schedulers import sge_gpus
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -158,6 +158,8 @@ class Sge(Scheduler):
         return set(re.findall(r"<name>[^@<]+@([^.<]+)", listing))
 
     def discover(self) -> dict[str, Any]:
+        from hpcdl.schedulers import sge_discovery
+
         return sge_discovery.discover()
 
 

@@ -16,7 +16,6 @@ from hpcdl.base.hostlist import expand_node_list
 from hpcdl.rank.environment import Position, position_in
 from hpcdl.runs.attempts import Cause, State
 from hpcdl.runs.directory import RunDir
-from hpcdl.schedulers import slurm_discovery
 from hpcdl.schedulers.base import (
     Host,
     QueueEntry,
@@ -216,10 +215,14 @@ class Slurm(Scheduler):
     def discover(self) -> dict[str, Any]:
         if "SBATCH_CLUSTERS" in os.environ or "SLURM_CLUSTERS" in os.environ:
             return {}  # jobs go to a cluster that scontrol does not describe
+        from hpcdl.schedulers import slurm_discovery
+
         found = slurm_discovery.discover()
         return found | {"default_queue": os.getenv("SBATCH_PARTITION") or found["default_queue"]}
 
     def first_profile(self) -> dict[str, Any]:
+        from hpcdl.schedulers import slurm_discovery
+
         return slurm_discovery.suggested_keys(slurm_discovery.discover())
 
 

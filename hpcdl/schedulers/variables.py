@@ -24,6 +24,7 @@ from hpcdl.base.own_python import isolating_flags
 
 Environment = Mapping[str, str]
 
+KMP_AFFINITY = "granularity=fine,compact,1,0"
 LIBRARIES = "LD_LIBRARY_PATH"
 RANKS_LIBRARIES = "HPCDL_RANKS_LIBRARY_PATH"  # holds the set-up's, while ours is in force
 TAG = "HPCDL_SUBMISSION"

@@ -23,6 +23,7 @@ from hpcdl.launch.network import is_this_host
 from hpcdl.launch.node.cpus import allowed_cpus
 from hpcdl.queueing import foreground, submit
 from hpcdl.queueing.cancel import cancel
+from hpcdl.queueing.dry_run import dry_run
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
@@ -103,7 +104,7 @@ def started_runs(folder: Path, study: Study) -> list[RunDir]:
 
 def scripts(study: Study, request: Request) -> Iterator[str]:
     folder = Path(request.run_dir or catalog.new_run_path(request.name or "", reserve=False))
-    return (submit.dry_run(_job(study, point, folder, request)) for point in study.points)
+    return (dry_run(_job(study, point, folder, request)) for point in study.points)
 
 
 def submit_study(study: Study, request: Request) -> Path:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.quoting import quote
-from hpcdl.queueing.submit import dry_run
+from hpcdl.queueing.dry_run import dry_run
 from hpcdl.runs.request import Request
 from tests.jobs.helpers import AWKWARD, directives
 from tests.support import ROOT, hpcdl, require
