@@ -19,7 +19,7 @@ install-dev: .venv/.installed-dev
 	touch $@
 
 demo: install
-	$(BIN)/hpcdl train --solver lenet_solver.yaml --ranks 2
+	$(BIN)/hpcdl train --solver lenet_solver.yaml --ranks 2 --global-batch 64
 
 # More workers than cores, because the cluster tests mostly wait. tests/tiers.py sets the order.
 test: .venv/.installed-dev

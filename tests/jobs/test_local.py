@@ -134,6 +134,7 @@ def test_modules_a_venv_an_archive_and_a_before_script():
     assert not Path(unpacked).exists()
 
 
+@pytest.mark.slow
 def test_conda_is_activated_and_a_failure_to_is_named():
     require(shutil.which("conda"), "conda is not installed")
     Path("env/conda-meta").mkdir(parents=True)
@@ -144,6 +145,7 @@ def test_conda_is_activated_and_a_failure_to_is_named():
     assert "conda activate no-such-env" in done.stderr
 
 
+@pytest.mark.slow
 def test_ranks_run_in_a_real_container_with_their_text_unchanged(monkeypatch):
     require(shutil.which("apptainer") and os.geteuid() == 0, "needs Apptainer, and root")
     monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # as for a user; root would ask for them all

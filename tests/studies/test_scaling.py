@@ -29,6 +29,7 @@ def command(capfd):
     return run
 
 
+@pytest.mark.slow
 def test_a_strong_study_here_counts_the_bytes_that_were_predicted(command):
     flags = ["--ranks", "2,1", "--global-batch", 8, "--parallel", "hybrid,model", "--predict", 64]
     reply = json.loads(command("scale", *LENET, *flags, "--run-dir", "s", "--json").out)

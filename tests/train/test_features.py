@@ -36,6 +36,7 @@ def json_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_png_files_through_pack_train_test_features_and_classify():
     write_pngs("png/train", 1000)
     images, labels = write_pngs("png/test", 301, "test")
@@ -68,6 +69,7 @@ def test_png_files_through_pack_train_test_features_and_classify():
         assert result["accuracy"] > 0.55 > 0.2 > result["majority_accuracy"]
 
 
+@pytest.mark.slow
 def test_training_from_parts_on_s3_with_weights_and_features_there(s3):  # noqa: F811
     invoke("data", "split", GOLDENS / "train_lmdb", "s3://data/train", "--parts", 3)
     results, prefix = [], "--set=snapshot_prefix=s3://data/lenet"

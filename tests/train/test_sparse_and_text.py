@@ -25,6 +25,7 @@ LINES = {
 @pytest.mark.parametrize(
     ("model", "suffix"), [("sparse_logistic", "vw"), ("sentiment_lstm", "tsv")]
 )
+@pytest.mark.slow
 def test_the_model_clearly_beats_the_majority_class(model, suffix):
     require((FORTUNES / "computers").exists(), "needs Debian's fortunes")
     samples = [
