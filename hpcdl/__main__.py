@@ -1,7 +1,6 @@
 """The `hpcdl` command's first lines, before any other package is imported."""
 
 import atexit
-import gc
 import os
 import sys
 from contextlib import suppress
@@ -13,7 +12,6 @@ _COMPUTING = {"train", "test", "time", "features", "classify", "inspect", "conve
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # a last search for garbage takes half a second after torch
     if _COMPUTING.isdisjoint(sys.argv[1:2]):
         prefer_own_packages()
     from hpcdl.cli import app

@@ -114,7 +114,7 @@ def build_app(only: str | None = None) -> click.Group:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make no garbage, so looking for it only slows the start
-    atexit.register(gc.freeze)  # and the exit
+    atexit.register(gc.freeze)  # and the exit, by half a second after torch
     arguments = sys.argv[1:]
     ours = arguments.index("--") if "--" in arguments else len(arguments)
     if "--debug" in arguments[:ours]:  # accepted anywhere, and passed on to the ranks
