@@ -12,13 +12,7 @@ import click
 
 from hpcdl import __version__
 from hpcdl.base.errors import EXIT_INTERRUPTED, reported_errors
-
-# Each is hpcdl/cli/<name>.py, with a command or a group called `command`.
-COMMANDS = (
-    *("submit", "run", "status", "logs", "wait", "cancel", "resume", "why", "dashboard", "report"),
-    *("train", "test", "time", "features", "classify", "inspect", "convert", "data"),
-    *("init", "site", "topo", "doctor", "setup", "spark", "scale"),
-)
+from hpcdl.cli import COMMANDS
 
 # Caffe's tool spells its flags with one dash.
 _CAFFE_COMMANDS = ("train", "test", "time")

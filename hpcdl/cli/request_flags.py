@@ -76,6 +76,8 @@ JOB: Group = {
     "venv": "DIR | A virtual environment.",
     "stage": "PATH | Freeze this code now; repeatable.",
     "sweep": "KEY=A,B | A run for each value; repeatable.",
+    "metric": "NAME | What the runs are ranked by.",
+    "goal": "min|max | Which end of the metric is best.",
     "throttle": "Runs of a sweep at a time.",
     "after": "RUN | Start only once this has completed.",
     "max_attempts": "How often a job may outlive its walltime.",

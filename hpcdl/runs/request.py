@@ -77,6 +77,8 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     stage: list[str] = []
 
     sweep: list[str] = []
+    metric: str | None = None
+    goal: str | None = None
     throttle: Count | None = None
     after: list[str] = []
     requeue: bool = False
@@ -114,6 +116,8 @@ class Request(Struct, kw_only=True, omit_defaults=True):
             parse_seconds(self.time_min, "--time-min")
         if self.mem is not None:
             parse_mib(self.mem, "--mem")
+        if self.goal not in (None, "min", "max"):
+            raise InputError(f"--goal cannot be {self.goal!r}. Choose min or max.")
         self.stop_signal()
         parse_gpu_indices(self.gpu)
 

@@ -18,6 +18,8 @@ from hpcdl.runs.files import read_json, typed, write_json
 
 class RequestSummary(Struct):
     after: list[str] = []
+    metric: str | None = None
+    goal: str | None = None
 
 
 class SiteSummary(Struct):
