@@ -9,6 +9,7 @@ from hpcdl.config import urls
 from hpcdl.config.datasets import DICTIONARY_FILE, LABELS_FILE
 from hpcdl.config.layouts import find_layout
 from hpcdl.data import image_lists
+from hpcdl.data.open_files import room_for
 from hpcdl.data.pack import Packing, pack
 from hpcdl.data.prefetch import process_cpus
 from hpcdl.data.scratch import local_file
@@ -99,6 +100,8 @@ def make_dictionary(
             f"{target} already exists, and trained weights may depend on it. "
             "Remove it, or choose another --output."
         )
-    texts = map(local_file, find_layout(source).parts)
-    words, labels = write_dictionary(texts, words_file, labels_file, size)
+    layout = find_layout(source)
+    room_for(len(layout.parts))  # each downloaded part keeps a lock
+    texts, is_split = map(local_file, layout.parts), bool(layout.counts)
+    words, labels = write_dictionary(texts, words_file, labels_file, size, is_split=is_split)
     return Dictionary(words_file, words, labels_file, labels)

@@ -169,8 +169,10 @@ def _lines_kind(lines: list[str]) -> FileKind | None:
     image = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\"?([\s,;]|$)")
     if all(line.endswith(HDF5_SUFFIXES) for line in lines):
         return "hdf5"
-    if 2 * sum(bool(image.search(line)) for line in lines) >= len(lines):
+    named = [bool(image.search(line)) for line in lines]
+    if 2 * sum(named) >= len(lines) or all(named[-2:]):  # a title may be longer than a short list
         return "image_list"
     if all("|" in line for line in lines):
         return "vw"
-    return "text" if "\t" in lines[0] else None
+    tabbed = sum("\t" in line for line in lines)  # a title has none
+    return "text" if "\t" in lines[0] or 2 * tabbed >= len(lines) else None

@@ -3,9 +3,11 @@
 import os
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from hpcdl.base.errors import InputError, suggest
 from hpcdl.config import urls
+from hpcdl.config.cells import warn_of_case
 from hpcdl.config.labels import IMAGE_SUFFIXES, labelled_images
 from hpcdl.data.lines import stream_lines
 from hpcdl.data.scratch import local_file
@@ -13,6 +15,8 @@ from hpcdl.rank.environment import heartbeat
 
 MAX_FOLDER_DEPTH = 8
 MAX_LABEL = 1 << 24  # the last whole number that float32 holds exactly
+
+_SURVEYED_NAMES = 100
 
 
 class ImageList:
@@ -24,6 +28,7 @@ class ImageList:
         """`entries` are (name, class). Classes that are not numbers are numbered in sorted order,
         unless `classes` gives the order."""
         self.root = root
+        self._prefixes: dict[bool, str] = {}  # by whether the name begins with a slash
         self._names = bytearray()
         self._offsets = array("q", [0])
         first_seen: dict[str, int] = {}
@@ -33,6 +38,7 @@ class ImageList:
             self._offsets.append(len(self._names))
             seen.append(first_seen.setdefault(label, len(first_seen)))
             heartbeat()
+        warn_of_case(first_seen, root)
         numbered = not classes and all(map(_is_number, first_seen))
         self.classes = [] if numbered else list(classes or sorted(first_seen))
         numbers = {name: number for number, name in enumerate(self.classes)}
@@ -52,7 +58,23 @@ class ImageList:
 
     def location(self, index: int) -> str:
         name = self.name(index)
-        return name if name.startswith("/") or urls.is_url(name) else f"{self.root}/{name}"
+        if urls.is_url(name):
+            return name
+        if (rooted := name.startswith("/")) not in self._prefixes:
+            self._prefixes[rooted] = self._find_prefix(rooted)
+        return self._prefixes[rooted] + name
+
+    def _find_prefix(self, rooted: bool) -> str:
+        """Caffe joins root and name as text: `photos` + `/a.png`, or `photos/img_` + `1.png`."""
+        choices = [self.root, ""] if rooted else [f"{self.root}/", self.root]
+        names = (
+            name for name in map(self.name, range(len(self))) if name.startswith("/") == rooted
+        )
+        for name in islice(names, _SURVEYED_NAMES):  # the first few may be missing
+            for prefix in choices:
+                if urls.exists(prefix + name):
+                    return prefix
+        return "" if rooted else choices[0]
 
 
 def list_folder(folder: str, classes: Sequence[str] = ()) -> ImageList:
@@ -67,15 +89,12 @@ def list_folder(folder: str, classes: Sequence[str] = ()) -> ImageList:
 
 def list_labels_file(location: str, root: str = "", classes: Sequence[str] = ()) -> ImageList:
     """Without `root`, names start from the working directory or else from the file's folder."""
-    path = local_file(location)
-
-    def entries() -> Iterator[tuple[str, str]]:
-        return labelled_images(stream_lines(path, "labels file"), location)
-
+    entries = labelled_images(stream_lines(local_file(location), "labels file"), location)
+    first = list(islice(entries, 1))
     if not root:
-        first_name, _ = next(entries(), ("", ""))
-        root = os.getcwd() if os.path.isfile(first_name) else urls.parent_of(location)
-    return ImageList(root.rstrip("/"), entries(), classes)
+        is_here = any(os.path.isfile(name) for name, _ in first)
+        root = os.getcwd() if is_here else urls.parent_of(location)
+    return ImageList(root.rstrip("/"), chain(first, entries), classes)
 
 
 def _images_under(root: str, folder: str, depth: int) -> Iterator[str]:

@@ -38,6 +38,14 @@ def stream_lines(path: Path, what: str) -> Iterator[tuple[int, str]]:
         raise InputError(f"cannot read {what} {path}: {reason}.") from None
 
 
+class _Descriptor:
+    """Closed once no thread holds it."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+
 class LineFile:
     """The lines that are not blank, by number. Only their offsets are kept, 8 bytes each."""
 
@@ -51,8 +59,7 @@ class LineFile:
             original, self._encoding = path, "utf-8"
             path = derived_file(original, "utf-8", lambda copy: _write_plain(original, copy))
         self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._open: _Descriptor | None = None
         with path.open("rb") as file:
             self._offsets = self._index(file)
 
@@ -61,8 +68,13 @@ class LineFile:
 
     def __getitem__(self, index: int) -> str:
         start, stop = self._offsets[index : index + 2]
-        raw = os.pread(self._descriptor, stop - start, start)
+        file = self._open = self._open or _Descriptor(self._path)
+        raw = os.pread(file.number, stop - start, start)
         return raw.decode(self._encoding, errors="replace").removeprefix("\ufeff").rstrip()
+
+    def release(self) -> None:
+        """Close the file until it is next read."""
+        self._open = None
 
     def place(self, index: int) -> str:
         """`file:line`, for a message."""

@@ -2,13 +2,16 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcdl.base.errors import InputError
+from hpcdl.data.open_files import room_for
 from hpcdl.data.order import Indices
 
 Array = NDArray[Any]
@@ -39,6 +42,10 @@ class Reader(ABC):
         """The samples' own names, if the format has any."""
         return None
 
+    def release(self) -> bool:
+        """Close its files until the next read. False if it must be opened anew for that."""
+        return False
+
 
 class Parts(Reader):
     """Parts read as one set. Where the counts are known, a part is opened on first use."""
@@ -57,7 +64,11 @@ class Parts(Reader):
         self._open_part = open_part
         self._counts = counts
         self._opened: dict[int, Reader] = {}
-        self._lock = threading.Lock()
+        self._holding_files: OrderedDict[int, None] = OrderedDict()  # the latest used is last
+        self._room = room_for(len(locations))
+        self._lock = threading.RLock()
+        # A part must be closed before it is opened again, so then threads take turns.
+        self._turn = self._lock if self._room < len(locations) else nullcontext()
         counts = counts or [len(self._part(number)) for number in range(len(locations))]
         self.starts: Indices = np.cumsum([0, *counts])
 
@@ -75,21 +86,24 @@ class Parts(Reader):
 
     def read(self, samples: Indices) -> list[Column]:
         groups, back = self._by_part(samples)
-        pieces = [part.read(inside) for part, inside in groups]
+        with self._turn:
+            pieces = [self._part(number).read(inside) for number, inside in groups]
         if len(pieces) == 1:
             return pieces[0]
         return [_joined(columns, back) for columns in zip(*pieces, strict=True)]
 
     def ids(self, samples: Indices) -> list[str] | None:
         groups, back = self._by_part(samples)
-        names = [name for part, inside in groups for name in part.ids(inside) or [""] * len(inside)]
+        with self._turn:
+            found = [self._part(number).ids(rows) or [""] * len(rows) for number, rows in groups]
+        names = [name for part in found for name in part]
         return [names[row] for row in back]
 
-    def _by_part(self, samples: Indices) -> tuple[list[tuple[Reader, Indices]], Indices]:
+    def _by_part(self, samples: Indices) -> tuple[list[tuple[int, Indices]], Indices]:
         """Each part with its share of `samples`, and the order that undoes the grouping."""
         numbers = np.searchsorted(self.starts, samples, side="right") - 1
         groups = [
-            (self._part(number), samples[numbers == number] - self.starts[number])
+            (number, samples[numbers == number] - self.starts[number])
             for number in np.unique(numbers).tolist()
         ]
         return groups, np.argsort(np.argsort(numbers, kind="stable"))
@@ -106,6 +120,12 @@ class Parts(Reader):
                 self._opened[number] = part
                 self.costly |= part.costly
                 self.indexed = part.indexed
+            self._holding_files[number] = None
+            self._holding_files.move_to_end(number)
+            if len(self._holding_files) > self._room:
+                oldest, _ = self._holding_files.popitem(last=False)
+                if not self._opened[oldest].release():
+                    del self._opened[oldest]
             return self._opened[number]
 
 

@@ -1,18 +1,19 @@
 """A source's description -> the reader of its format."""
 
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from functools import cache, cached_property, partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import warn
 from hpcdl.config import urls
 from hpcdl.config.caffe.schema import read_binary
 from hpcdl.config.datasets import DataSource, check_source
-from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
+from hpcdl.config.layouts import FileKind, Layout, find_layout, idx_labels_of
 from hpcdl.data import arrays
+from hpcdl.data.open_files import room_for
 from hpcdl.data.reader import Array, Parts, Reader
 from hpcdl.data.scratch import local_file
 from hpcdl.rank.environment import Position, launched_position
@@ -23,13 +24,15 @@ def open_reader(source: DataSource) -> Reader:
     if source.kind == "dummy":
         return arrays.Dummy(source)
     layout = find_layout(source.path, source.kind, source.phase)
-    open_part = partial(_open_part, source, layout.kind)
+    open_part = _Opener(source, layout).open
     if len(layout.parts) == 1:
         return open_part(layout.parts[0])
     counts = layout.counts
     if not counts and source.stage and not urls.is_url(source.path):
         # Count them where they are, so that this node copies only the parts it will read.
-        counts = tuple(len(open_part(part, stage=False)) for part in layout.parts)
+        count_part = _Opener(replace(source, stage=False), layout).open
+        room_for(len(layout.parts))
+        counts = tuple(len(count_part(part)) for part in layout.parts)
     position = launched_position() or Position()
     return Parts(layout.parts, open_part, counts, near=(position.rank + 0.5) / position.size)
 
@@ -46,38 +49,50 @@ def read_mean_image(source: DataSource) -> Array | None:
     return values.reshape(shape)
 
 
-def _open_part(source: DataSource, kind: FileKind, location: str, stage: bool = True) -> Reader:
-    # Each format's library is imported only when that format is read.
-    def here(location: str) -> Path:
-        return local_file(location, stage=stage and source.stage)
+class _Opener:
+    """Opens a source's parts, perhaps many times each. Formats' libraries are imported late."""
 
-    if kind == "idx":
-        return arrays.open_idx(here(location), here(idx_labels_of(location)))
-    if kind == "cifar":
-        return arrays.open_cifar(here(location))
-    if kind == "lmdb":
-        from hpcdl.data.databases import DatumReader
+    def __init__(self, source: DataSource, layout: Layout) -> None:
+        self._source, self._layout = source, layout
+        # Each call takes another lock on the node's copy.
+        self._here = cache(partial(local_file, stage=source.stage))
 
-        return DatumReader(here(location), urls.parent_of(location), _color(source))
-    if kind == "hdf5":
-        from hpcdl.data.tables import Hdf5Reader
+    @cached_property
+    def _numberings(self) -> tuple[dict[str, int], dict[str, int]]:
+        from hpcdl.data.text import read_numberings
 
-        return Hdf5Reader(here(location), location, source)
-    if kind == "parquet":
-        from hpcdl.data.images import Decoder
-        from hpcdl.data.tables import ParquetReader
+        return read_numberings(self._source)
 
-        decoder = Decoder(color=_color(source), size=_size(source))
-        return ParquetReader(here(location), location, source, decoder)
-    if kind in ("vw", "text"):
-        from hpcdl.data.lines import LineFile
-        from hpcdl.data.text import TextReader
-        from hpcdl.data.vw import VwReader
+    def open(self, location: str) -> Reader:
+        source, kind, here = self._source, self._layout.kind, self._here
+        if kind == "idx":
+            return arrays.open_idx(here(location), here(idx_labels_of(location)))
+        if kind == "cifar":
+            return arrays.open_cifar(here(location))
+        if kind == "lmdb":
+            from hpcdl.data.databases import DatumReader
 
-        return (VwReader if kind == "vw" else TextReader)(
-            LineFile(here(location), location), source
-        )
-    return _open_image_files(source, kind, location)
+            return DatumReader(here(location), urls.parent_of(location), _color(source))
+        if kind == "hdf5":
+            from hpcdl.data.tables import Hdf5Reader
+
+            return Hdf5Reader(here(location), location, source)
+        if kind == "parquet":
+            from hpcdl.data.images import Decoder
+            from hpcdl.data.tables import ParquetReader
+
+            decoder = Decoder(color=_color(source), size=_size(source))
+            return ParquetReader(here(location), location, source, decoder)
+        if kind in ("vw", "text"):
+            from hpcdl.data.lines import LineFile
+            from hpcdl.data.text import TextReader
+            from hpcdl.data.vw import VwReader
+
+            lines = LineFile(here(location), location)
+            if kind == "vw":
+                return VwReader(lines, source)
+            return TextReader(lines, source, self._numberings, is_split=bool(self._layout.counts))
+        return _open_image_files(source, kind, location)
 
 
 def _open_image_files(source: DataSource, kind: FileKind, location: str) -> Reader:

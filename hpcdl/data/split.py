@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,10 +10,12 @@ from hpcdl.base.errors import InputError
 from hpcdl.config.layouts import PARTS_FILE, Layout, find_layout
 from hpcdl.data.databases import open_database, write_database
 from hpcdl.data.lines import LineFile
+from hpcdl.data.open_files import room_for
 from hpcdl.data.order import rank_slice
 from hpcdl.data.progress import progress
 from hpcdl.data.scratch import local_file, writing_folder
-from hpcdl.data.text import is_header
+from hpcdl.data.text import columns_of
+from hpcdl.data.text_columns import TextColumns
 from hpcdl.runs.files import write_json
 
 Item = TypeVar("Item")
@@ -39,19 +42,38 @@ def split(location: str, output: str, parts: int) -> list[int]:
 
 
 def _samples(layout: Layout, location: str) -> tuple[int, Iterator[Any]]:
+    room_for(len(layout.parts))  # each downloaded part keeps a lock
     if layout.kind == "lmdb":
-        databases = [open_database(local_file(part)) for part in layout.parts]
+        paths = list(map(local_file, layout.parts))
+        databases = map(open_database, paths)
         records = (record for part in databases for record in part.records(range(len(part))))
-        return sum(map(len, databases)), records
+        return sum(len(open_database(path)) for path in paths), records
     if layout.kind not in ("vw", "text"):
         raise InputError(
             f"{location} is {layout.kind} data, and only LMDB and text can be split. "
             "`hpcdl data pack` makes an LMDB from images."
         )
     files = [LineFile(local_file(part), part) for part in layout.parts]
-    spans = [range(len(file) > 0 and is_header(file[0]), len(file)) for file in files]
-    lines = (file[index] for file, span in zip(files, spans, strict=True) for index in span)
-    return sum(map(len, spans)), lines
+    is_table = layout.kind == "text" and not layout.counts
+    tables = [(file, _columns(file) if is_table else TextColumns()) for file in files]
+    total = sum(len(file) - columns.skipped for file, columns in tables)
+    return total, (line for table in tables for line in _lines(*table))
+
+
+def _columns(file: LineFile) -> TextColumns:
+    columns = columns_of(file)
+    file.release()
+    return columns
+
+
+def _lines(file: LineFile, columns: TextColumns) -> Iterator[str]:
+    """Text leaves as a label and a text, since a part has no header to say otherwise."""
+    for index in range(columns.skipped, len(file)):
+        line = file[index]
+        if replace(columns, skipped=0) != TextColumns():
+            line = "\t".join('"{}"'.format(cell.replace('"', '""')) for cell in columns.entry(line))
+        yield line
+    file.release()
 
 
 def _write_part(stem: Path, kind: str, samples: Iterable[Any]) -> Path:

@@ -1,6 +1,7 @@
 """Formats with a named column for each top: HDF5 and Parquet."""
 
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +51,9 @@ class ParquetReader(Reader):
     costly = True
 
     def __init__(self, file: Path, name: str, source: DataSource, decoder: Decoder) -> None:
-        import pyarrow
-
         self._name, self._source, self._decoder = name, source, decoder
         # Parquet has no random access, so the rows are laid out once as Arrow, on scratch.
-        unpacked = derived_file(file, "arrow", lambda copy: _unpack(file, name, copy))
-        self._blocks = pyarrow.ipc.open_file(pyarrow.memory_map(str(unpacked)))
+        self._unpacked = derived_file(file, "arrow", lambda copy: _unpack(file, name, copy))
         count = self._blocks.num_record_batches
         self._starts = np.cumsum([0, *(len(self._blocks.get_batch(i)) for i in range(count))])
         self._names = self._blocks.schema.names
@@ -65,6 +63,16 @@ class ParquetReader(Reader):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    @cached_property
+    def _blocks(self) -> Any:
+        import pyarrow
+
+        return pyarrow.ipc.open_file(pyarrow.memory_map(str(self._unpacked)))
+
+    def release(self) -> bool:
+        self.__dict__.pop("_blocks", None)
+        return True
 
     def read(self, samples: Indices) -> list[Column]:
         rows = self._rows(samples)

@@ -106,6 +106,10 @@ class VwReader(Reader):
     def __len__(self) -> int:
         return len(self._lines)
 
+    def release(self) -> bool:
+        self._lines.release()
+        return True
+
     def read(self, samples: Indices) -> list[Column]:
         examples = [self._example(index) for index in samples.tolist()]
         return [

@@ -58,3 +58,41 @@ def test_typed_forms():
 def test_a_bad_line_is_named(line):
     with pytest.raises(InputError, match="labels:2: expected an image's name and one label"):
         read(f"a.png 0\n{line}\n".encode())
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "file,label,checked_by\na.png,cat,ann\nb.png,dog,bob",
+        'Pets, May 2024\n\nnote;Class ID;path\n"one;\ntwo";cat;a.png\n;dog;b.png',
+        ",bild,tier\n0,a.png,cat\n1,b.png,dog",
+        "Labels for run 3\nbild\ttier\na.png\tcat\nb.png\tdog",
+        '"tier","bild"\n"cat","a.png"\n"tier","bild"\n"dog","b.png"',
+        "file label checked_by\na.png cat ann\nb.png dog bob",
+        "# mask,file,label\nm.png,a.png,cat\nn.png,b.png,dog",
+        ",a.png,cat,\n,b.png,dog,",
+    ],
+)
+def test_a_table_gives_its_label_column(table):
+    assert read(table.encode()) == [("a.png", "cat"), ("b.png", "dog")]
+
+
+def test_names_without_a_suffix_are_no_header():
+    assert read(b"label,id\ncat,img_1\ndog,img_2") == [("img_1", "cat"), ("img_2", "dog")]
+    assert read(b"img_1,cat\nimg_2,dog") == [("img_1", "cat"), ("img_2", "dog")]
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        ("a.png,cat,ann\nb.png,dog,bob", "labels:1: the class could be column 2 or column 3"),
+        ("file,species,by\na.png,cat,ann", "labels:2: the class could be 'species' or 'by'"),
+        ("file,class,target\na.png,cat,1", "the class could be 'class' or 'target'"),
+        ("a.png,cat\nb.png,dog,bob", "labels:2: expected"),
+        ("a.png 0 train\nb.png 1 test", "labels:1: expected"),
+        ('a.png,"cat\nb.png,dog', "labels:1: a quote is never closed"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(table, problem):
+    with pytest.raises(InputError, match=problem):
+        read(table.encode())

@@ -114,7 +114,10 @@ def _parse(text: str, path: str, first_line: int) -> tuple[Any, list[tuple[Any, 
     written = [(layer, f"{path}:{line}") for layer, line in zip(layers, lines, strict=True)]
     for layer in layers:
         upgrade_transform(layer)
-    if net.input or net.input_dim or net.input_shape:
+    # Caffe drops inputs that have no shape, so layers may give those blobs.
+    made = {top for layer in layers for top in layer.top if top not in layer.bottom}
+    read = {bottom for layer in layers for bottom in layer.bottom}
+    if net.input_dim or net.input_shape or read.intersection(net.input) - made:
         place = next(f"{path}:{entry.line}" for entry in found if entry.name.startswith("input"))
         written.insert(0, (input_layer(net, place), place))
     return net, written

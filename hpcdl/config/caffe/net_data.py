@@ -1,5 +1,6 @@
 """A net's data layers and a solver's data keys -> the sources that feed the net."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -108,7 +109,7 @@ def _from_layer(layer: LayerSpec, phase: Phase, folder: Path) -> DataSource:
     if layer.type == "ImageData":
         source = replace(
             source,
-            root_folder=block.root_folder and urls.resolve(block.root_folder, folder),
+            root_folder=block.root_folder and _root(block.root_folder, folder),
             new_height=block.new_height,
             new_width=block.new_width,
             is_color=block.is_color,
@@ -116,6 +117,15 @@ def _from_layer(layer: LayerSpec, phase: Phase, folder: Path) -> DataSource:
     if layer.type in ("HDF5Data", "Input"):  # Caffe does not transform these
         return source
     return replace(source, transform=_transform(transform, folder))
+
+
+def _root(written: str, folder: Path) -> str:
+    """It may end in the start of the images' names, as `photos/img_` does."""
+    whole = urls.resolve(written, folder)
+    parent, _, start = written.rpartition("/")
+    if urls.is_url(whole) or os.path.exists(whole) or not (parent and start):
+        return whole
+    return f"{urls.resolve(parent, folder)}/{start}"
 
 
 def _filler(filler: Any) -> Filler:
