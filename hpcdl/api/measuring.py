@@ -30,6 +30,7 @@ def time(
     level: int | None = None,
     tune: bool = False,
     compare: bool = False,
+    feed: bool = False,
     **fields: Any,
 ) -> Report | None:
     """What `hpcdl time --json` prints; None on any but the first of a launcher's ranks.
@@ -54,6 +55,7 @@ def time(
         global_batch=request.global_batch,
         parallel=request.parallel,
         weights=request.weights,
+        feed=feed,
     )
     report = _measure(timing, request)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hpcdl.base.log import warn
 from hpcdl.config.caffe.net import NetState, parse_phase
@@ -24,14 +25,17 @@ def load_net(
     stages: Sequence[str] = (),
     level: int | None = None,
     seed: int = 0,
+    net_args: Mapping[str, Any] | None = None,
 ) -> Net:
     """An `nn.Module` that maps a dict of input tensors to a dict of all named blobs.
 
     `model` is a prototxt file, a bundled net's name or `my_pkg.nets:build`. `input_shapes`, batch
     axis included, is for data layers that do not declare theirs, when their data is not here.
+    `net_args` are the arguments of `build`.
     """
     state = NetState(level=level, stage=list(stages))
     source = model_source(os.fspath(model), parse_phase(phase, "phase"), state)
+    source.arguments = dict(net_args or {})
     net = build_net(source, shapes_in_data(source) | dict(input_shapes or {}), seed=seed)
     for text in net.warnings:
         warn(text)

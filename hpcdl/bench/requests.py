@@ -9,7 +9,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.base.log import note, warn
 from hpcdl.config.caffe.net import NetSource, NetState, Shape, describe, parse_phase
 from hpcdl.config.caffe.net_inputs import assume_inputs
-from hpcdl.config.datasets import sample_shapes
+from hpcdl.config.datasets import check_source, sample_shapes
 from hpcdl.config.plan import NetPlan
 from hpcdl.config.solver import SPEED_KEYS, Solver
 from hpcdl.config.training import (
@@ -31,6 +31,7 @@ class Timing(msgspec.Struct, kw_only=True, tag=True):
     global_batch: int | None
     parallel: str
     weights: list[str]
+    feed: NetPlan | None = None  # whose data is timed too
 
 
 class Scoring(msgspec.Struct, kw_only=True, tag=True):
@@ -54,14 +55,19 @@ def plan_timing(
     global_batch: int | None,
     parallel: str,
     weights: str | None,
+    feed: bool = False,
 ) -> Timing:
     _check_choice(model, solver, [o for o in overrides if o.partition("=")[0] not in SPEED_KEYS])
     check_parallel(parallel)
     if batch_size and global_batch:
         raise InputError("--batch-size is per rank and --global-batch for all. Give only one.")
+    if feed and not solver:
+        raise InputError("--feed times a solver's data. Give --solver in place of --model.")
     shapes: dict[str, Shape] = {}
     if solver:
         plan = plan_training(solver, overrides=overrides, check_data=False)
+        for source in plan.train.data if feed else ():
+            check_source(source)
         net, values = plan.train.net, plan.solver
         batch_size = batch_size or plan.train.batch_size
         for source in plan.train.data:
@@ -76,8 +82,12 @@ def plan_timing(
         shapes = inputs.shapes
         for message in description.warnings:
             warn(message)
-        if notice := inputs.notice():
+        if (notice := inputs.notice()) and not feed:
             note(notice)
+    if values.transform and (sides := values.transform.sides):
+        shapes = shapes or {"data": (batch_size or 1, 3, *sides), "label": (batch_size or 1,)}
+        top, shape = next(iter(shapes.items()))
+        shapes[top] = (*shape[:2], *sides) if len(shape) == 4 else shape
     return Timing(
         net=net,
         shapes=shapes,
@@ -87,6 +97,7 @@ def plan_timing(
         global_batch=global_batch,
         parallel=parallel,
         weights=find_weights(weights) if weights else [],
+        feed=plan.train if feed else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hpcdl.base.errors import InputError
+from hpcdl.bench.feed import time_feed
 from hpcdl.bench.layers import clock, time_layers
 from hpcdl.bench.requests import Timing
 from hpcdl.config.caffe.net import Shape
@@ -48,6 +50,8 @@ class SameBatch:
 
 
 def input_shapes(request: Timing) -> dict[str, Shape]:
+    if plan := request.feed:
+        return assembly.open_feeds(plan, plan.batch_size, 0, torch.device("cpu")).shapes()
     shapes = request.shapes or build_net(request.net).input_shapes
     if not shapes or not next(iter(shapes.values())):
         raise InputError(f"{request.net.path}: the net has no input with a batch axis to time.")
@@ -79,6 +83,7 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
     net = build_net(request.net, shapes, device=device)
     if not any(param.tensor.requires_grad for param in net.params):
         raise InputError(f"{request.net.path}: the net has nothing to learn, so no step to time.")
+    net.smooth_labels(request.solver.label_smoothing)
     heartbeat()
     if request.weights:
         for location in request.weights if engine.rank == 0 else []:
@@ -112,7 +117,7 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
     step_seconds = (statistics.fmean if parallel == "async" else statistics.median)(seconds)
     waited_seconds = statistics.fmean(waited[-workers:]) if engine.size > 1 else 0.0
     passes = min(request.iterations, _MAX_LAYER_PASSES)
-    return {
+    report = {
         "model": net.name,
         "device": device.type,
         "engine": engine.name,
@@ -131,15 +136,21 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
             net, lambda: objective(inputs.batch, Step(0, rows), ())[0], device, passes
         ),
     }
+    if request.feed:
+        feeds = assembly.open_feeds(request.feed, batch, request.solver.random_seed, device)
+        # An asynchronous worker takes one batch for each round of all the workers' updates.
+        sharing = workers if parallel == "async" else 1
+        batch_seconds = step_seconds * sharing / request.solver.iter_size
+        report["feed"] = time_feed(feeds, rows, engine, request.iterations, batch_seconds, sharing)
+    return report
 
 
 def _run_steps(strategy: Strategy, done: int, count: int) -> list[float]:
-    now = clock(strategy.task.engine.device)
-    marks, until = [now()], done + count
+    marks, until = [clock(strategy.task.engine.device)()], done + count
     while done < until:  # a NaN loss ends `steps`, but does not matter here
         for result in strategy.steps(done, until, lambda: False):
             heartbeat()
-            marks.append(now())
+            marks.append(time.perf_counter())  # a result comes once the device has made it
             done = result.iteration
     return [later - earlier for earlier, later in itertools.pairwise(marks)]
 

@@ -13,6 +13,7 @@ from hpcdl.cli.endings import report_queued
 @click.command("resume")
 @options.run
 @request.flags("nodes", request.SIZE, "mem", "queue", "exclude", request.LAUNCH, "max_attempts")
+@request.flags("overrides")
 @options.wait
 @options.as_json
 def command(run: str, wait: bool, as_json: bool, **changes: Any) -> None:
@@ -22,5 +23,6 @@ def command(run: str, wait: bool, as_json: bool, **changes: Any) -> None:
     \b
     Example:
       hpcdl resume lenet --nodes 4 --time 8h
+      hpcdl resume lenet --set base_lr=0.001
     """
     report_queued([api.resume(run, **request.given(changes))], wait=wait, as_json=as_json)

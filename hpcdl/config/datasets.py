@@ -4,6 +4,7 @@ A data layer becomes `DataSource(kind=..., path=urls.resolve(source, folder), ..
 `data:` then goes through `with_data`, and whatever will really be read through `check_source`.
 """
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +21,11 @@ from hpcdl.config.layouts import FileKind, find_layout, idx_labels_of
 Phase = Literal["train", "test"]
 # auto: whichever format is at `path`. dummy: made by `fillers`. input: shapes, but no data.
 Kind = FileKind | Literal["auto", "dummy", "input"]
+MAX_IMAGE_SIDE = 16_384
 
 
 class Transform(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Caffe's transform_param, applied to the first top."""
+    """Caffe's transform_param and a few additions, applied to the first top."""
 
     scale: float = 1.0
     mean_file: str = ""
@@ -32,6 +34,33 @@ class Transform(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mirror: bool = False
     force_color: bool = False
     force_gray: bool = False
+    resize: int | tuple[int, int] = 0  # height and width; one number with a crop: the shorter side
+    random_resized_crop: bool = False  # to crop_size
+    std: tuple[float, ...] = ()
+    channels: Literal["bgr", "rgb"] | None = None  # None: as stored
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """The height and width that images leave with, if this decides them."""
+        size = self.crop_size or self.resize
+        return size if isinstance(size, tuple) else (size, size) if size else None
+
+    def problem(self) -> tuple[str, str] | None:
+        """The first key that cannot work with the others, and what is wrong."""
+        resized = self.resize if isinstance(self.resize, tuple) else (self.resize,)
+        if self.resize and not all(0 < side <= MAX_IMAGE_SIDE for side in resized):
+            return "resize", f"resize must be from 1 to {MAX_IMAGE_SIDE} pixels."
+        if not 0 <= self.crop_size <= MAX_IMAGE_SIDE:
+            return "crop_size", f"crop_size must be from 1 to {MAX_IMAGE_SIDE} pixels."
+        if self.resize and min(resized) < self.crop_size:
+            return "resize", f"resize is below crop_size {self.crop_size}. Raise it."
+        if self.random_resized_crop and not self.crop_size:
+            return "random_resized_crop", "random_resized_crop needs a crop_size. Add one."
+        if self.mean_file and (self.resize or self.random_resized_crop):
+            return "mean_file", "a mean image does not fit resized images. Use mean_values."
+        if not all(0 < value < math.inf for value in self.std):
+            return "std", "each std must be a number above 0."
+        return None
 
 
 class Filler(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -180,8 +209,8 @@ def sample_shapes(source: DataSource) -> dict[str, tuple[int, ...]] | None:
         shapes = [*source.shapes, ()]
     else:
         return None
-    if (crop := source.transform.crop_size) and len(shapes[0]) == 3:
-        shapes[0] = (shapes[0][0], crop, crop)
+    if (sides := source.transform.sides) and len(shapes[0]) == 3:
+        shapes[0] = (shapes[0][0], *sides)
     return dict(zip(source.tops, shapes, strict=False))
 
 
@@ -221,8 +250,8 @@ def _require(location: str, what: str, fix: str) -> None:
 
 def _synthetic(layer: DataSource) -> DataSource:
     shapes = sample_shapes(layer)
-    if shapes is None and (crop := layer.transform.crop_size):
-        shapes = dict(zip(layer.tops, [(3, crop, crop), ()], strict=False))
+    if shapes is None and (sides := layer.transform.sides):
+        shapes = dict(zip(layer.tops, [(3, *sides), ()], strict=False))
     if shapes is None:
         raise InputError(
             "data: synthetic needs the input's shape, and the net does not give it. "

@@ -1,7 +1,7 @@
 """A solver's values. docs/solver.md gives each key's meaning."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,8 +13,8 @@ Size = Annotated[int, msgspec.Meta(ge=1)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
-SolverType = Literal["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"]
-LrPolicy = Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid"]
+SolverType = Literal["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW", "LARS"]
+LrPolicy = Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "cosine"]
 
 
 class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -30,6 +30,7 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
     train_state: NetState | None = None
     test_state: list[NetState] = []
     weights: list[str] = []
+    net_args: dict[str, Any] = {}  # for the function that `net: my_pkg.nets:build` names
 
     # What is None is left to the net's data layers.
     data: str | DataFiles | None = None
@@ -46,10 +47,13 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
     momentum2: Fraction = 0.999
     rms_decay: Fraction = 0.99
     delta: Amount = 1e-8
+    trust_coefficient: Annotated[float, msgspec.Meta(gt=0)] = 0.001  # LARS
     weight_decay: Amount = 0.0
     regularization_type: Literal["L1", "L2"] = "L2"
     clip_gradients: float = -1.0  # off when negative
     iter_size: Size = 1
+    label_smoothing: Fraction = 0.0
+    sync_batch_norm: bool = False
     gradient_compression: Literal["none", "fp16"] = "none"
     max_staleness: Count | None = None  # async; None: 4 updates for each worker
 
@@ -101,6 +105,10 @@ class Solver(msgspec.Struct, kw_only=True, omit_defaults=True):
                 return key, f"{key} must be a finite number, not {value}."
         if self.momentum and self.type in ("AdaGrad", "RMSProp"):
             return "momentum", f"{self.type} takes no momentum. Remove it."
+        if self.regularization_type == "L1" and self.type in ("AdamW", "LARS"):
+            return "regularization_type", f"{self.type} is defined for L2 decay only. Remove L1."
+        if self.transform and (problem := self.transform.problem()):
+            return f"transform.{problem[0]}", problem[1]
         if self.lr_policy == "step" and not self.stepsize:
             return "lr_policy", "lr_policy step needs a stepsize above 0. Add one."
         if self.lr_policy in ("step", "exp") or (self.lr_policy == "multistep" and self.stepvalue):  # noqa: SIM102
@@ -126,6 +134,6 @@ IDLE_KEYS = {
     "debug_info": "blobs are not logged",
     "layer_wise_reduce": "gradients always travel during the backward pass",
     "engine": "PyTorch chooses the kernels",
-    "local_lr_auto": "layer-wise rates (LARS) are not applied, so lower base_lr to suit",
-    "local_gw_ratio": "layer-wise rates (LARS) are not applied",
+    "local_lr_auto": "for layer-wise rates, use type: LARS",
+    "local_gw_ratio": "type: LARS takes trust_coefficient",
 }

@@ -41,10 +41,22 @@ def read_solver(path: Path, overrides: Sequence[str] = ()) -> SolverFile:
     """Each override is `key=value`, with the value in YAML and dots for inner keys."""
     is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     document = read_yaml(path, "solver file") if is_yaml else _read_prototxt(path)
+    return _checked(path, document, overrides)
+
+
+def changed_solver(solver: Solver, path: Path, overrides: Sequence[str]) -> SolverFile:
+    """A frozen solver with these overrides. Its file is not read again."""
+    values = msgspec.json.decode(msgspec.json.encode(solver))
+    return _checked(path, Document(str(path), {"momentum": solver.momentum, **values}), overrides)
+
+
+def _checked(path: Path, document: Document, overrides: Sequence[str]) -> SolverFile:
     _normalize(document)
     for override in overrides:
         _override(document, override)
         _normalize(document)
+    if document.values.get("type") == "AdamW":  # it is torch's rule, so it has torch's default
+        document.values.setdefault("momentum", 0.9)
     file = SolverFile(path, document.to(Solver), document)
     if problem := file.solver.problem():
         raise file.error(*problem)
@@ -148,9 +160,22 @@ def _normalize(document: Document) -> None:
         values["type"] = _TYPES.get(kind.upper(), kind)
     if isinstance(mode := values.get("solver_mode"), str) and mode.upper() in ("CPU", "GPU"):
         values["solver_mode"] = mode.upper()
+    if isinstance(values.get("transform"), dict):
+        _normalize_transform(values["transform"])
     for key in _LISTS:
         if key in values and not isinstance(values[key], list):
             values[key] = [values[key]]
     for state in (values.get("train_state"), *values.get("test_state", ())):
         if isinstance(state, dict) and isinstance(state.get("stage"), str):
             state["stage"] = [state["stage"]]
+
+
+def _normalize_transform(values: dict[str, Any]) -> None:
+    if isinstance(order := values.get("channels"), str):
+        values["channels"] = order.lower()
+    for key in ("mean_values", "std"):
+        if isinstance(values.get(key), int | float):
+            values[key] = [values[key]]
+    size = values.get("random_resized_crop")  # torchvision's takes the size
+    if type(size) is int and size > 1:
+        values.update(random_resized_crop=True, crop_size=size)

@@ -15,10 +15,16 @@ from hpcdl.config.caffe.net_data import data_sources
 from hpcdl.config.datasets import DataFiles
 from hpcdl.config.lookup import find_model, find_solver
 from hpcdl.config.plan import NetPlan, TrainingPlan
-from hpcdl.config.solver_files import SolverFile, read_solver
+from hpcdl.config.solver_files import SolverFile, changed_solver, read_solver
 
 PARALLEL_MODES = ("data", "model", "hybrid", "async")
 _TRAIN_NET_KEYS = ("net", "net_param", "train_net", "train_net_param")
+# These decided a frozen plan's nets and data, or what its snapshots hold.
+_SETTLED_KEYS = {
+    *(*_TRAIN_NET_KEYS, "test_net", "test_net_param", "train_state", "test_state", "net_args"),
+    *("data", "batch_size", "test_batch_size", "shuffle", "transform", "cache", "stage_data"),
+    *("weights", "type", "solver_type", "iter_size", "test_iter", "solver_mode"),
+}
 
 
 def plan_training(
@@ -46,7 +52,7 @@ def plan_training(
         )
     file = read_solver(find_solver(solver), overrides)
     net = _train_net(file)
-    _check_trainable(file, net)
+    _check_trainable(file, net, parallel)
     train = NetPlan(net=net, data=data_sources(net, "train", file, check=check_data))
     tests = _test_plans(file, check_data)
     if weights:
@@ -71,6 +77,24 @@ def plan_training(
         keep=keep,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def change_plan(plan: TrainingPlan, overrides: Sequence[str]) -> TrainingPlan:
+    """A frozen plan with other values for its solver's keys."""
+    for override in overrides:
+        if (key := override.partition("=")[0].partition(".")[0].strip()) in _SETTLED_KEYS:
+            raise InputError(
+                f"--set {key}: a run keeps its {key}. To go on with another, submit a new run "
+                "with --snapshot or --weights."
+            )
+    file = changed_solver(plan.solver, Path(plan.solver_path), overrides)
+    _check_keys_suit(file, plan.train.net, plan.parallel)
+    if file.solver.test_interval and not plan.solver.test_interval and not plan.tests:
+        raise file.error("test_interval", "the run has no test net. Use `hpcdl test` instead.")
+    solver = replace(file.solver, random_seed=max(file.solver.random_seed, 0))
+    if solver.snapshot_prefix != plan.solver.snapshot_prefix:
+        solver = replace(solver, snapshot_prefix=_snapshot_prefix(file))
+    return replace(plan, solver=solver)
 
 
 def check_parallel(parallel: str) -> None:
@@ -135,9 +159,10 @@ def _net(file: SolverFile, key: str, value: str, phase: Phase, state: NetState |
             state=state or NetState(),
         )
     try:
-        return model_source(value, phase, state, file.path)
+        net = model_source(value, phase, state, file.path)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+    return replace(net, arguments=file.solver.net_args) if net.factory else net
 
 
 def _train_net(file: SolverFile) -> NetSource:
@@ -149,7 +174,19 @@ def _train_net(file: SolverFile) -> NetSource:
     return _net(file, keys[0], getattr(file.solver, keys[0]), "TRAIN", file.solver.train_state)
 
 
-def _check_trainable(file: SolverFile, net: NetSource) -> None:
+def _check_keys_suit(file: SolverFile, net: NetSource, parallel: str) -> None:
+    solver = file.solver
+    if solver.sync_batch_norm and parallel == "async":
+        raise file.error("sync_batch_norm", "asynchronous workers share no batch. Remove it.")
+    if net.factory:
+        return
+    if solver.net_args:
+        raise file.error("net_args", "net_args are for a net such as my_pkg:build. Remove them.")
+    if solver.label_smoothing and all(x.type != "SoftmaxWithLoss" for x in describe(net).layers):
+        raise file.error("label_smoothing", "the net has no SoftmaxWithLoss to smooth. Remove it.")
+
+
+def _check_trainable(file: SolverFile, net: NetSource, parallel: str) -> None:
     if not net.factory and not any(
         layer.type in LOSS_TYPES or any(layer.settings.loss_weight)
         for layer in describe(net).layers
@@ -158,6 +195,7 @@ def _check_trainable(file: SolverFile, net: NetSource) -> None:
             f"{net.path}: the net has no loss layer in the TRAIN phase. Is it a deploy net? "
             "Name the training net, or add a loss such as SoftmaxWithLoss."
         )
+    _check_keys_suit(file, net, parallel)
     if "max_iter" not in file.document.values and not file.solver.epochs:
         raise file.error(
             "max_iter", "the solver does not say when to stop. Add max_iter or epochs."

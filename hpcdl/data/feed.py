@@ -18,24 +18,30 @@ from hpcdl.config.datasets import DataSource
 from hpcdl.data import order
 from hpcdl.data.prefetch import process_cpus, run_ahead
 from hpcdl.data.reader import LARGE_SAMPLE_VALUES, Cached, Parts, padded
-from hpcdl.data.sources import open_reader, read_mean_image
-from hpcdl.data.transform import Transformer, channels_last, empty_batch
+from hpcdl.data.sources import colour_order, open_reader, read_mean_image
+from hpcdl.data.transform import Cut, Transformer, channels_last, empty_batch
 
 Batch = dict[str, torch.Tensor]
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-MAX_THREADS = 8
+MAX_THREADS = 16
+
+_Loaded = dict[str, torch.Tensor | Cut]
 
 
 class Feed:
     """An opened source. As in Caffe every tensor is float32, labels too.
 
-    With `pin_memory`, for CUDA, batches are page-locked and always prepared ahead.
+    With `pin_memory`, for CUDA, batches are page-locked and always prepared ahead. With `device`,
+    images of bytes travel there as bytes, and become float32 on arrival. Other tops stay here.
     """
 
-    def __init__(self, source: DataSource, *, pin_memory: bool = False) -> None:
+    def __init__(
+        self, source: DataSource, *, pin_memory: bool = False, device: torch.device | None = None
+    ) -> None:
         self.source = source
+        self._device = device
         self._pin_memory = pin_memory
         self._stored = open_reader(source)
         self._reader = Cached(self._stored) if source.cache else self._stored
@@ -47,7 +53,10 @@ class Feed:
                 f"the data layer has {len(source.tops)} tops ({', '.join(source.tops)}), but "
                 f"{source.path} gives only {len(first)}. Is it the right data for this net?"
             )
-        self._transform = Transformer(source, first[0], read_mean_image(source))
+        colours = colour_order(source) if first[0].dtype == np.uint8 else None
+        self._transform = Transformer(source, first[0], read_mean_image(source), colours)
+        self.is_bgr_unasked = self._transform.is_bgr_unasked
+        self.holds_pixels = self._transform.is_bytes
         shapes = [self._transform.shape, *(sample.shape for sample in first[1:])]
         #: One sample's shape by top, without the batch axis.
         self.shapes: dict[str, tuple[int, ...]] = dict(zip(source.tops, shapes, strict=False))
@@ -57,6 +66,9 @@ class Feed:
 
     def batch(self, *, seed: int, position: int, global_batch: int, rows: range) -> Batch:
         """These rows of the global batch that starts `position` samples into the stream."""
+        return self._finished(self._rows(seed, position, global_batch, rows))
+
+    def _rows(self, seed: int, position: int, global_batch: int, rows: range) -> _Loaded:
         places = range(position + rows.start, position + rows.stop)
         shuffle_seed = seed if self.source.shuffle else None
         if parts := self._staged_parts():
@@ -73,12 +85,9 @@ class Feed:
         ours = range(global_batch) if rows is None else rows
         if parts := self._staged_parts():
             parts.open_span(order.lane_span(ours, global_batch, len(self)))
-        return self._map(
-            lambda start: self.batch(
-                seed=seed, position=start, global_batch=global_batch, rows=ours
-            ),
-            itertools.count(position, global_batch),
-        )
+        starts = itertools.count(position, global_batch)
+        loads = self._map(lambda start: self._rows(seed, start, global_batch, ours), starts)
+        return (self._finished(loaded) for loaded in loads)
 
     def each_once(
         self, *, batch_size: int, rank: int = 0, ranks: int = 1, seed: int = 0
@@ -95,9 +104,20 @@ class Feed:
         self, spans: Iterable[range], seed: int = 0
     ) -> Generator[tuple[range, Batch], None, None]:
         """A batch for each span of sample numbers."""
-        return self._map(
+        loads = self._map(
             lambda span: (span, self._load(np.arange(span.start, span.stop), span, seed)), spans
         )
+        return ((span, self._finished(loaded)) for span, loaded in loads)
+
+    @property
+    def threads(self) -> int:
+        """How many prepare batches ahead. With none, each is made when it is asked for."""
+        if self._pin_memory:  # the GPU does the arithmetic, so the cores are free
+            return min(len(process_cpus()), MAX_THREADS)
+        values = sum(math.prod(shape) for shape in self.shapes.values())
+        if self._stored.costly or values > LARGE_SAMPLE_VALUES:
+            return min(1 + len(process_cpus()) // 8, MAX_THREADS)
+        return 0
 
     def ids(self, samples: range) -> list[str]:
         """The samples' keys, file names or tags; failing those, their numbers."""
@@ -112,25 +132,35 @@ class Feed:
     def _map(
         self, load: Callable[[Job], Result], jobs: Iterable[Job]
     ) -> Generator[Result, None, None]:
-        values = sum(math.prod(shape) for shape in self.shapes.values())
-        if self._pin_memory:  # the GPU does the arithmetic, so the cores are free
-            return run_ahead(load, jobs, min(len(process_cpus()), MAX_THREADS))
-        if self._stored.costly or values > LARGE_SAMPLE_VALUES:
-            return run_ahead(load, jobs, min(1 + len(process_cpus()) // 8, MAX_THREADS))
+        if threads := self.threads:
+            return run_ahead(load, jobs, threads)
         return (load(job) for job in jobs)
 
-    def _load(self, samples: order.Indices, places: range, seed: int) -> Batch:
+    def _finished(self, loaded: _Loaded) -> Batch:
+        """On the caller's thread, whose stream and current GPU are the net's."""
+        device = self._device or torch.device("cpu")
+        return {
+            top: self._transform.finish(blob, device) if isinstance(blob, Cut) else blob
+            for top, blob in loaded.items()
+        }
+
+    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory() if self._pin_memory else tensor
+
+    def _load(self, samples: order.Indices, places: range, seed: int) -> _Loaded:
         columns = self._reader.read(samples) if len(samples) else []
-        batch = {}
+        batch: _Loaded = {}
         for number, (top, shape) in enumerate(self.shapes.items()):
             if not columns:
                 array = empty_batch(0, shape)
             elif self._stored.indexed and shape and isinstance(columns[number], list):
                 array = padded(columns[number])  # sparse rows from several parts
             elif number == 0 and not self._stored.indexed:
+                if self._device and (cut := self._transform.cut(columns[0], places, seed)):
+                    batch[top] = Cut(*map(self._pinned, cut))
+                    continue
                 array = self._transform(columns[0], places, seed)
             else:
                 array = channels_last(np.array(columns[number], np.float32))
-            tensor = torch.from_numpy(array)
-            batch[top] = tensor.pin_memory() if self._pin_memory else tensor
+            batch[top] = self._pinned(torch.from_numpy(array))
         return batch

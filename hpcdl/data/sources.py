@@ -37,6 +37,14 @@ def open_reader(source: DataSource) -> Reader:
     return Parts(layout.parts, open_part, counts, near=(position.rank + 0.5) / position.size)
 
 
+def colour_order(source: DataSource) -> str | None:
+    """How the reader gives the colours of images; None for a format of plain arrays."""
+    if source.kind == "dummy":
+        return None
+    kind = find_layout(source.path, source.kind, source.phase).kind
+    return {"cifar": "rgb", "idx": None, "hdf5": None}.get(kind, "bgr")
+
+
 def read_mean_image(source: DataSource) -> Array | None:
     location = source.transform.mean_file
     if not location:
@@ -127,6 +135,6 @@ def _color(source: DataSource) -> bool | None:
 def _size(source: DataSource) -> tuple[int, int] | None:
     if source.new_height and source.new_width:
         return source.new_height, source.new_width
-    if source.shapes and len(shape := source.shapes[0]) == 3 and not source.transform.crop_size:
+    if source.shapes and len(shape := source.shapes[0]) == 3 and not source.transform.sides:
         return shape[1], shape[2]
     return None

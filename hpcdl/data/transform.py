@@ -1,109 +1,200 @@
-"""Caffe's transformation of a batch: crop, subtract the mean, mirror, scale."""
+"""The transformation of a batch: resize, crop and mirror, then subtract the mean and scale."""
+
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
 
 from hpcdl.base.errors import InputError
 from hpcdl.config.datasets import DataSource
+from hpcdl.data import geometry
 from hpcdl.data.order import hashed
 from hpcdl.data.reader import Array, Column
+
+
+class Cut(NamedTuple):
+    """Images that are cropped and mirrored, but still bytes."""
+
+    pixels: Tensor
+    windows: Tensor  # for each: its top and left in the stored image, and whether it is mirrored
 
 
 class Transformer:
     """Turns stored samples into float32. Images leave as (N, C, H, W) over channels-last memory."""
 
-    def __init__(self, source: DataSource, first: Array, mean_image: Array | None) -> None:
+    def __init__(
+        self, source: DataSource, first: Array, mean_image: Array | None, order: str | None = None
+    ) -> None:
+        """`order` is that of the stored colours, where it is known."""
         self._source = source
         self._transform = transform = source.transform
         self._stored_shape = first.shape
-        self.shape: tuple[int, ...] = first.shape
-        self._mean = mean_image
+        self._resizes = bool(transform.resize or transform.random_resized_crop)
         self._mean_is_image = mean_image is not None
-        if mean_image is not None and transform.mean_values:
-            raise InputError("a data layer has both mean_file and mean_value. Keep one.")
-        if mean_image is not None and mean_image.shape != first.shape:
+        self._on_device: list[Tensor | None] = []
+        is_image = first.ndim == 3
+        self.is_bytes = is_image and first.dtype == np.uint8
+        if not is_image and (transform.sides or transform.mirror):
             raise InputError(
-                f"the mean {transform.mean_file} is {_size(mean_image.shape)}, but the samples "
-                f"of {source.path} are {_size(first.shape)}. Make one with `hpcdl data mean`."
+                f"{source.path} does not hold images. Remove crop_size and mirror, and any resize."
             )
-        if transform.mean_values:
-            channels = first.shape[0] if first.ndim else 1
-            if len(transform.mean_values) not in (1, channels):
-                raise InputError(
-                    f"there are {len(transform.mean_values)} mean values, but {source.path} has "
-                    f"{channels} channels. Give one, or one a channel."
-                )
-            self._mean = np.array(transform.mean_values, np.float32)
-            self._mean = self._mean.reshape(-1, *[1] * (first.ndim - 1))
-        if first.ndim != 3 and (transform.crop_size or transform.mirror):
-            raise InputError(f"{source.path} does not hold images. Remove crop_size and mirror.")
-        if transform.crop_size:
-            self.shape = (first.shape[0], transform.crop_size, transform.crop_size)
+        self.shape: tuple[int, ...] = first.shape
+        if transform.sides:
+            self.shape = (len(first), *transform.sides)
             self._check(first)
+        is_colour = is_image and len(first) == 3 and source.kind != "dummy"
+        if is_colour and transform.channels and not (order and self.is_bytes):
+            raise InputError(
+                f"{source.path} holds arrays, whose order of colours is unknown. Remove channels."
+            )
+        self._swaps = is_colour and transform.channels not in (None, order)
+        self.is_bgr_unasked = is_colour and order == "bgr" and not transform.channels
+        self._mean = self._read_mean(mean_image)
+        self._factor = None
+        if transform.std or transform.scale != 1:
+            std = self._by_channel(transform.std or (1,), "values of std")
+            self._factor = np.float32(transform.scale) / std
+
+    def _read_mean(self, image: Array | None) -> Array | None:
+        transform, values = self._transform, self._transform.mean_values
+        if image is not None and values:
+            raise InputError("a data layer has both mean_file and mean_value. Keep one.")
+        if image is not None and image.shape != self._stored_shape:
+            raise InputError(
+                f"the mean {transform.mean_file} is {_size(image.shape)}, but the samples of "
+                f"{self._source.path} are {_size(self._stored_shape)}. Make one with "
+                "`hpcdl data mean`."
+            )
+        if self.is_bytes and values and transform.std and 0 < max(*values, *transform.std) <= 1:
+            means, stds = ([round(255 * x, 2) for x in each] for each in (values, transform.std))
+            raise InputError(
+                "mean_values and std are in the pixels' own range, 0 to 255. Write "
+                f"mean_values: {means} and std: {stds}, without scale."
+            )
+        if image is not None:
+            return image[::-1].copy() if self._swaps else image
+        return self._by_channel(values, "mean values") if values else None
+
+    def _by_channel(self, values: tuple[float, ...], what: str) -> Array:
+        channels, *others = self._stored_shape or (1,)
+        if len(values) not in (1, channels):
+            raise InputError(
+                f"there are {len(values)} {what}, but {self._source.path} has {channels} "
+                "channels. Give one, or one a channel."
+            )
+        return np.array(values, np.float32).reshape(-1, *[1] * len(others))
 
     def __call__(self, samples: Column, places: range, seed: int) -> Array:
         """`places` are the samples' places in the stream, which decide crops and mirrors."""
-        transform = self._transform
-        if transform.crop_size or transform.mirror or isinstance(samples, list):
+        if self._transform.sides or self._transform.mirror or isinstance(samples, list):
             batch = empty_batch(len(samples), self.shape)
-            draws = hashed(np.arange(places.start, places.stop), seed, 0).tolist()
-            for sample, draw, row in zip(samples, draws, batch, strict=True):
-                self._fill(row, sample, draw)
+            for sample, draw, row in zip(samples, _draws(places, seed), batch, strict=True):
+                part, (top, left) = self._part(sample, draw)
+                mean = self._mean
+                if mean is not None and self._mean_is_image and self._transform.crop_size:
+                    mean = mean[:, top : top + self.shape[1], left : left + self.shape[2]]
+                _put(row, self._normalized(part, mean), self._is_mirrored(draw))
             return batch
         self._check(samples[0])
-        values = samples.astype(np.float32)
-        if self._mean is not None:
-            values -= self._mean
-        if transform.scale != 1:
-            values *= np.float32(transform.scale)
-        return channels_last(values)
+        return channels_last(
+            self._normalized(samples[:, ::-1] if self._swaps else samples, self._mean)
+        )
 
-    def _fill(self, row: Array, sample: Array, draw: int) -> None:
-        self._check(sample)
-        mean = self._mean
-        if crop := self._transform.crop_size:
-            spare_rows, spare_columns = sample.shape[1] - crop, sample.shape[2] - crop
-            if self._source.phase == "train":
-                top, left = (draw >> 32) % (spare_rows + 1), (draw >> 1 & 0x7FFFFFFF)
-                left %= spare_columns + 1
-            else:
-                top, left = spare_rows // 2, spare_columns // 2
-            window = np.s_[:, top : top + crop, left : left + crop]
-            sample = sample[window]
-            if mean is not None and self._mean_is_image:
-                mean = mean[window]
-        values = sample.astype(np.float32, order="C")
+    def cut(self, samples: Column, places: range, seed: int) -> Cut | None:
+        """The half of the work that keeps bytes as bytes; None for other samples."""
+        if not self.is_bytes or any(sample.dtype != np.uint8 for sample in samples):
+            return None
+        batch, windows = empty_batch(len(samples), self.shape, np.uint8), []
+        for sample, draw, row in zip(samples, _draws(places, seed), batch, strict=True):
+            part, corner = self._part(sample, draw)
+            _put(row, part, self._is_mirrored(draw))
+            windows.append((*corner, self._is_mirrored(draw)))
+        return Cut(torch.from_numpy(batch), torch.tensor(windows))
+
+    def finish(self, cut: Cut, device: torch.device) -> Tensor:
+        """The other half, on the device. The result is that of a call, bit for bit."""
+        if not self._on_device:
+            constants = self._mean, self._factor
+            self._on_device = [x if x is None else torch.tensor(x).to(device) for x in constants]
+        mean, factor = self._on_device
+        values = cut.pixels.to(device, non_blocking=True).float()
+        if mean is not None and self._mean_is_image:
+            top, left, mirrored = cut.windows.to(device, non_blocking=True).t().unsqueeze(2)
+            down, across = (torch.arange(side, device=device) for side in self.shape[1:])
+            columns = left + torch.where(mirrored > 0, across.flip(0), across)
+            mean = mean[:, (top + down)[:, :, None], columns[:, None]].transpose(0, 1)
         if mean is not None:
             values -= mean
-        if self._transform.scale != 1:
-            values *= np.float32(self._transform.scale)
-        if self._transform.mirror and draw & 1:
-            values = values[..., ::-1]
-        if row.ndim == 3 and len(row) <= 4:
-            for channel, plane in enumerate(values):  # long inner loops, not loops of three
-                row[channel] = plane
-        else:
-            row[...] = values
+        return values if factor is None else values.mul_(factor)
+
+    def _is_mirrored(self, draw: int) -> bool:
+        return self._transform.mirror and bool(draw & 1)
+
+    def _part(self, sample: Array, draw: int) -> tuple[Array, geometry.Sides]:
+        """What is kept of a sample, and where that begins."""
+        self._check(sample)
+        transform, crop = self._transform, self._transform.crop_size
+        sample = sample[::-1] if self._swaps else sample
+        if not (sides := transform.sides):
+            return sample, (0, 0)
+        if transform.random_resized_crop:
+            return geometry.resized(geometry.random_window(sample, draw), sides), (0, 0)
+        if not crop:
+            return geometry.resized(sample, sides), (0, 0)
+        sides = sample.shape[1], sample.shape[2]
+        if size := transform.resize:
+            sides = size if isinstance(size, tuple) else geometry.with_shorter_side(sides, size)
+        is_random = self._source.phase == "train"
+        top, left = corner = geometry.crop_corner(sides, crop, draw if is_random else None)
+        if sides != sample.shape[1:]:
+            return geometry.resized(sample, sides, corner, crop), corner
+        return sample[:, top : top + crop, left : left + crop], corner
+
+    def _normalized(self, samples: Array, mean: Array | None) -> Array:
+        values = samples.astype(np.float32, order="C")
+        if mean is not None:
+            values -= mean
+        if self._factor is not None:
+            values *= self._factor
+        return values
 
     def _check(self, sample: Array) -> None:
         crop = self._transform.crop_size
-        if crop and min(sample.shape[1:]) < crop:
+        if crop and not self._resizes and min(sample.shape[1:]) < crop:
             raise InputError(
                 f"{self._source.path} has an image of {_size(sample.shape)}, smaller than "
-                f"crop_size {crop}. Lower that, or use `hpcdl data pack --resize`."
+                f"crop_size {crop}. Lower that, or add resize to the solver's transform."
             )
-        any_size_will_do = crop and not self._mean_is_image
+        any_size_will_do = self._transform.sides and not self._mean_is_image
         axes = 1 if any_size_will_do else None
         if sample.shape[:axes] != self._stored_shape[:axes]:
             raise InputError(
                 f"{self._source.path} has samples of both {_size(self._stored_shape)} and "
-                f"{_size(sample.shape)}. Give them one size with `hpcdl data pack --resize`."
+                f"{_size(sample.shape)}. Give them one size with `hpcdl data pack --resize`, or "
+                "with resize in the solver's transform."
             )
 
 
-def empty_batch(rows: int, shape: tuple[int, ...]) -> Array:
+def _draws(places: range, seed: int) -> list[int]:
+    draws: list[int] = hashed(np.arange(places.start, places.stop), seed, 0).tolist()
+    return draws
+
+
+def _put(row: Array, values: Array, mirrored: bool) -> None:
+    values = values[..., ::-1] if mirrored else values
+    if row.ndim == 3 and len(row) <= 4:
+        for channel, plane in enumerate(values):  # long inner loops, not loops of three
+            row[channel] = plane
+    else:
+        row[...] = values
+
+
+def empty_batch(rows: int, shape: tuple[int, ...], kind: DTypeLike = np.float32) -> Array:
     if len(shape) != 3:
-        return np.empty((rows, *shape), np.float32)
-    return np.empty((rows, *shape[1:], shape[0]), np.float32).transpose(0, 3, 1, 2)
+        return np.empty((rows, *shape), kind)
+    return np.empty((rows, *shape[1:], shape[0]), kind).transpose(0, 3, 1, 2)
 
 
 def channels_last(batch: Array) -> Array:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -131,11 +132,12 @@ def _open(source: DataSource, engine: Engine) -> Feed:
     wants_labels = len(source.tops) == 1 and source.tops != (LABEL,) and bool(source.train_path)
     # Each sample is read once, so a staged or cached copy would save nothing.
     source = replace(source, stage=False, cache=False)
-    pin_memory = engine.device.type == "cuda"
+    gpu = engine.device if engine.device.type == "cuda" else None
+    open_feed = partial(Feed, pin_memory=bool(gpu), device=gpu)
     if wants_labels:
         with suppress(InputError):
-            return Feed(replace(source, tops=(*source.tops, LABEL)), pin_memory=pin_memory)
-    return Feed(source, pin_memory=pin_memory)
+            return open_feed(replace(source, tops=(*source.tops, LABEL)))
+    return open_feed(source)
 
 
 def _not_by_sample(name: str, shape: Sequence[int]) -> InputError:

@@ -27,6 +27,7 @@ class Context:
 
     seed: int = 0
     step: Step = Step(0)  # noqa: RUF009 (immutable)
+    label_smoothing: float = 0.0
 
 
 class Tally(NamedTuple):

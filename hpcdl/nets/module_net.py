@@ -1,9 +1,13 @@
 """Any nn.Module behind the `Net` interface: `net: my_pkg.nets:build`."""
 
+import inspect
 import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,10 +67,17 @@ class ModuleNet(Net):
     def weights(self) -> dict[str, Tensor]:
         return dict(self.module.state_dict())
 
+    def smooth_labels(self, smoothing: float) -> None:
+        if smoothing and not self._classes:
+            raise InputError(
+                f"label_smoothing: {self.name} computes its own loss. Smooth it there, and pass "
+                "the amount in net_args."
+            )
+        super().smooth_labels(smoothing)
+
     def check_indices(self, inputs: Blobs) -> None:
-        if self._classes and not are_indices(
-            labels := inputs["label"], self._classes, _IGNORED_LABEL
-        ):
+        labels = inputs.get("label") if self._classes else None
+        if labels is not None and not are_indices(labels, self._classes, _IGNORED_LABEL):
             raise InputError(
                 f"the data has labels from {labels.min():.0f} to {labels.max():.0f}, but "
                 f"{self.name} scores classes 0 to {self._classes - 1}. Widen it, or fix the labels."
@@ -122,7 +133,8 @@ class ModuleNet(Net):
         if "label" in inputs:
             self._classes = result.shape[1]
             labels = inputs["label"].long().reshape(len(result), *result.shape[2:])
-            blobs["loss"] = nn.functional.cross_entropy(result, labels)
+            smoothing = self.context.label_smoothing
+            blobs["loss"] = nn.functional.cross_entropy(result, labels, label_smoothing=smoothing)
             if accuracy:
                 ranks = label_ranks(result.detach(), labels, 1)
                 blobs |= {name: (ranks < k).float().mean() for name, k in _TOP_K.items()}
@@ -137,7 +149,9 @@ def build_module_net(
     device: torch.device,
 ) -> ModuleNet:
     name = source.factory or ""
-    module = share.module if share else _create(name, source.path, seed).to(device)
+    module = (
+        share.module if share else _create(name, source.path, source.arguments, seed).to(device)
+    )
     if not shapes and hasattr(module, "input_shape"):
         shapes = {"data": (1, *module.input_shape), "label": (1,)}  # type: ignore[misc]
     if not shapes:
@@ -151,7 +165,7 @@ def build_module_net(
         raise InputError(f"{name} fails on inputs of shapes {shapes}: {error}") from None
 
 
-def _create(name: str, folder: str, seed: int) -> nn.Module:
+def _create(name: str, folder: str, arguments: dict[str, Any], seed: int) -> nn.Module:
     sys.path += [item for item in (folder, os.getcwd()) if item and item not in sys.path]
     try:
         factory = pkgutil.resolve_name(name)
@@ -159,9 +173,14 @@ def _create(name: str, folder: str, seed: int) -> nn.Module:
         raise InputError(
             f"cannot import net {name}: {error}. Install its package, or add it to PYTHONPATH."
         ) from None
+    try:
+        with suppress(ValueError):  # it has no signature
+            inspect.signature(factory).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"cannot call {name}: {error}. Check the solver's net_args.") from None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, name))
-        module = factory()
+        module = factory(**deepcopy(arguments))
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} returned a {type(module).__name__}. It must return an nn.Module.")
     return module

@@ -86,9 +86,17 @@ class Net(nn.Module):
     def moved(self, inputs: Blobs, device: torch.device) -> dict[str, Tensor]:
         """A batch on the net's device, without waiting for the copy."""
         # On a GPU a bad label kills the process, and looking for one there means waiting for it.
-        if device.type != "cpu" and all(blob.is_cpu for blob in inputs.values()):
-            self.check_indices(inputs)
+        if device.type != "cpu":
+            self.preview({name: blob for name, blob in inputs.items() if blob.is_cpu})
         return {name: blob.to(device, non_blocking=True) for name, blob in inputs.items()}
+
+    def preview(self, inputs: Blobs) -> None:
+        """Take what the host must know from the next pass's inputs, while they are on the host."""
+        self.check_indices(inputs)
+
+    def smooth_labels(self, smoothing: float) -> None:
+        """Spread this share of each label evenly over the classes, in the cross-entropy loss."""
+        self.context.label_smoothing = smoothing
 
     def check_indices(self, inputs: Blobs) -> None:
         """Raise InputError for a label or a word number that is out of range."""

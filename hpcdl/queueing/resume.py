@@ -20,6 +20,7 @@ from hpcdl.queueing.prepare import announce
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import check_can_queue, verify, waited_for
+from hpcdl.queueing.training import with_solver_keys
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job
@@ -31,21 +32,24 @@ from hpcdl.schedulers.registry import scheduler_named
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
 _SETTLED = {
-    *("command", "solver", "overrides", "weights", "snapshot", "global_batch", "parallel", "keep"),
+    *("command", "solver", "weights", "snapshot", "global_batch", "parallel", "keep"),
     *("stage_data", "engine", "ranks", "name", "run_dir", "scheduler", "site", "stage", "sweep"),
     "after",
 }
 
 
 def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
-    """`changes` are fields of the request. The frozen plan, and so the global batch, stay."""
+    """`changes` are fields of the request. The frozen nets, data and global batch stay."""
     changeable = set(Request.__struct_fields__) - _SETTLED
     for name in changes.keys() - changeable:
         raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
     idle = require_idle(run)
-    if idle.state == "completed":
+    if idle.state == "completed" and not changes.get("overrides"):
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
     job = _with_living_python(read_job(run))
+    if overrides := changes.get("overrides"):
+        job = with_solver_keys(job, run, overrides)
+        changes = {**changes, "overrides": job.request.overrides}
     if changes.get("gpus"):
         changes = {"cpu": False, "gpu": None, "ranks_per_node": None, **changes}
     elif changes.get("cpu"):

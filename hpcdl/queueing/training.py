@@ -1,15 +1,17 @@
 """The trainer's plan for a request, and for a run that is being continued."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from msgspec.structs import replace
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import warn
 from hpcdl.base.secrets import looks_secret
 from hpcdl.config.plan import TrainingPlan
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.record import read_job
+from hpcdl.runs.record import Job, read_job
 from hpcdl.runs.request import Request
 from hpcdl.runs.snapshots import listing
 
@@ -41,6 +43,23 @@ def plan_for(
     if run and earlier:
         _check_same_experiment(run, earlier, plan)
     return plan
+
+
+def with_solver_keys(job: Job, run: RunDir, overrides: Sequence[str]) -> Job:
+    """For `resume --set`: the job with these keys changed in its frozen solver."""
+    from hpcdl.config.training import change_plan
+
+    if not job.training:
+        raise InputError(f"--set changes a solver's keys, and {run.path} runs a command.")
+    plan = change_plan(job.training, overrides)
+    old, new, done = job.training.solver, plan.solver, max(listing(run), default=0)
+    if not new.epochs and new.max_iter < done:
+        raise InputError(f"--set max_iter: the run is already at iteration {done}. Give more.")
+    goes_further = new.max_iter > done or (new.epochs or 0) > (old.epochs or 0)
+    if (run.result() or {}).get("state") == "completed" and not goes_further:
+        raise InputError(f"{run.path} has completed. To train on, --set a higher max_iter.")
+    request = replace(job.request, overrides=[*job.request.overrides, *overrides])
+    return replace(job, request=request, training=plan)
 
 
 def solver_asks_for_gpu(request: Request) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from hpcdl.base.errors import InputError
 from hpcdl.config.caffe.net import Shape
 from hpcdl.config.datasets import DataSource
@@ -12,11 +14,18 @@ class Feeds:
     """`batch_size` is the first layer's. One with another size keeps its ratio to the first."""
 
     def __init__(
-        self, sources: Sequence[DataSource], *, batch_size: int, seed: int, pin_memory: bool = False
+        self,
+        sources: Sequence[DataSource],
+        *,
+        batch_size: int,
+        seed: int,
+        pin_memory: bool = False,
+        device: torch.device | None = None,
     ) -> None:
         if not sources:
             raise InputError("the net has no data layer. Add one, or name `data` in the solver.")
-        self._feeds = [Feed(source, pin_memory=pin_memory) for source in sources]
+        self._feeds = [Feed(source, pin_memory=pin_memory, device=device) for source in sources]
+        self.first = self._feeds[0]
         self._seed = seed
         self.batch_size = batch_size
 

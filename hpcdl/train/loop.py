@@ -52,6 +52,8 @@ class _Training:
         batch = assembly.pass_batch(global_batch, plan.parallel, workers)
         self._rows = assembly.own_rows(batch, plan.parallel, engine.rank, engine.size)
         feeds = assembly.open_feeds(plan.train, batch, plan.solver.random_seed, engine.device)
+        if self._first:
+            assembly.warn_of_surprises(plan.train, feeds)
         heartbeat()
         net, self._testers = assembly.open_nets(plan, feeds, self._rows, engine.device)
         nets = [net, *(tester.net for tester in self._testers)]
@@ -72,6 +74,7 @@ class _Training:
             rate=schedule.rate,
         )
         self._strategy = assembly.open_strategy(self._task)
+        trigger.steps_ahead = self._strategy.steps_ahead
         if origin:
             restoring.spread_history(engine, start, self._strategy.update.history)
         heartbeat()

@@ -55,5 +55,8 @@ class Schedule:
                 return math.pow(1 + solver.gamma * iteration, -solver.power)
             case "poly":
                 return math.pow(1 - iteration / self.max_iter, solver.power)
+            case "cosine":  # from where the warm-up ends
+                done = (iteration - self.warmup_iter) / max(self.max_iter - self.warmup_iter, 1)
+                return 0.5 + 0.5 * math.cos(math.pi * done)
             case "sigmoid":  # by tanh, which cannot overflow
                 return 0.5 + 0.5 * math.tanh(0.5 * solver.gamma * (iteration - solver.stepsize))

@@ -22,6 +22,7 @@ class StopTrigger:
     def __init__(self) -> None:
         self.snapshot_seconds = 0.0
         self.step_seconds = 0.0
+        self.steps_ahead = 0  # that the strategy begins before it hears of a wish to stop
         self.minds_the_clock = True
         self._signal: int | None = None
         self._deadlines = deque([environment.deadline()], maxlen=5)
@@ -70,7 +71,7 @@ class StopTrigger:
         has_moved = len(set(self._deadlines)) > 1  # the step's time may then include a suspension
         step_seconds = 0.0 if has_moved else self.step_seconds
         # Asked before a step: that one is taken anyway, and so is the next if the answer is no.
-        return time.time() + 2 * step_seconds + reserve >= deadline
+        return time.time() + (2 + self.steps_ahead) * step_seconds + reserve >= deadline
 
     def reason(self) -> str:
         if self._signal is not None:

@@ -15,7 +15,7 @@ from hpcdl.nets.layer import Step
 from hpcdl.nets.net import Net
 from hpcdl.train.exchange import Gradients
 from hpcdl.train.update import Update
-from hpcdl.train.weights import Weight, flat
+from hpcdl.train.weights import Weight, square_sum
 
 Objective = Callable[[Batch, Step, Sequence[str]], tuple[Tensor, Batch]]
 
@@ -50,11 +50,12 @@ class Task:
 
 class Strategy(ABC):
     statistics_rank = 0  # whose BatchNorm statistics are tested and saved
+    steps_ahead = 0  # begun before the result of an earlier one is known
 
     def __init__(self, task: Task, weights: list[Weight]) -> None:
         self.task = task
         self.weights = weights
-        self.update = Update(task.solver, weights)
+        self.update = Update(task.solver, weights, task.engine.sum)
 
     @abstractmethod
     def steps(self, done: int, until: int, wants_stop: Callable[[], bool]) -> Iterator[StepResult]:
@@ -80,9 +81,11 @@ class Strategy(ABC):
         solver = self.task.solver
         squares = torch.zeros(2, dtype=torch.float64, device=self.task.engine.device)
         for weight, gradient in gradients.items():
-            squares[int(bool(weight.rows_by_rank))] += flat(gradient).square().sum()
+            squares[int(bool(weight.rows_by_rank))] += square_sum(gradient)
         if any(weight.rows_by_rank for weight in gradients):
             self.task.engine.sum(squares[1:])
         limit = solver.clip_gradients / solver.iter_size
-        if (norm := float(squares.sum().sqrt())) > limit:
-            torch._foreach_mul_(list(gradients.values()), limit / norm)
+        norm = squares.sum().sqrt()
+        if not norm.is_cpu or norm > limit:  # to look at it on a GPU would be to wait for it
+            factor = torch.where(norm > limit, limit / norm, 1).float()
+            torch._foreach_mul_(list(gradients.values()), factor)

@@ -1,6 +1,7 @@
 """Synchronous SGD, with data, model or hybrid parallelism. `train` and `time` both run this."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -16,11 +17,33 @@ from hpcdl.train.strategy import StepResult, Strategy, Task
 from hpcdl.train.weights import flat
 
 
+class _Outcome:
+    """A step's numbers on their way to the host. Only `result` waits for a GPU."""
+
+    def __init__(self, numbers: Tensor, read: Callable[[list[float]], StepResult]) -> None:
+        self._read = read
+        self._numbers = numbers.to("cpu", non_blocking=True, copy=True)
+        self._arrival = None
+        if numbers.is_cuda:
+            self._arrival = torch.cuda.current_stream(numbers.device).record_event()
+
+    def result(self) -> StepResult:
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._read(self._numbers.tolist())
+
+
+def steps_ahead_on(device: torch.device) -> int:
+    """A GPU has the next step in its queue while the host reads the loss of the last."""
+    return int(device.type == "cuda")
+
+
 class Synchronous(Strategy):
     def __init__(self, task: Task) -> None:
         net, engine, solver = task.net, task.engine, task.solver
         self._split = SplitLayers(net, task.parallel, engine)
         super().__init__(task, self._split.weights)
+        self.steps_ahead = steps_ahead_on(engine.device)
         whole_batch = task.parallel == "model"
         everything = range(task.batch_size)
         self.rows = (
@@ -47,14 +70,23 @@ class Synchronous(Strategy):
             self._batches = self.task.batches.starting_at(
                 done * self.task.solver.iter_size, self.rows
             )
+        begun: deque[_Outcome] = deque()
+        stop = False
         with self._split:
-            for iteration in range(done, until):
-                result = self._step(self._batches, iteration, wants_stop())
+            while True:
+                while done < until and not stop and len(begun) <= self.steps_ahead:
+                    begun.append(self._step(self._batches, done, wants_stop()))
+                    done += 1
+                if not begun:
+                    return
+                result = begun.popleft().result()
+                stop |= result.stop
+                result.stop = stop and not begun  # a step that has begun is finished
                 yield result
-                if result.stop or not math.isfinite(result.loss):
+                if not math.isfinite(result.loss):
                     return
 
-    def _step(self, batches: Iterator[Batch], iteration: int, stop: bool) -> StepResult:
+    def _step(self, batches: Iterator[Batch], iteration: int, stop: bool) -> _Outcome:
         solver, exchange = self.task.solver, self._exchange
         displayed = solver.display and (iteration + 1) % solver.display == 0
         report = self._reported if displayed else []
@@ -79,13 +111,15 @@ class Synchronous(Strategy):
         for gradients in portions:
             self.update.apply(gradients, rate, iteration)
 
+        def read(numbers: list[float]) -> StepResult:
+            if not exchange:
+                numbers = [stop, *(value * self._loss_share for value in numbers)]
+            stops, mean, *others = numbers
+            details = dict(zip(report, others, strict=False))
+            return StepResult(iteration=iteration + 1, loss=mean, stop=stops > 0, details=details)
+
         assert values is not None
-        if exchange:
-            stops, *means = exchange.scalars.tolist()
-        else:
-            stops, means = stop, [value * self._loss_share for value in values.tolist()]
-        details = dict(zip(report, means[1:], strict=False))
-        return StepResult(iteration=iteration + 1, loss=means[0], stop=stops > 0, details=details)
+        return _Outcome(exchange.scalars if exchange else values, read)
 
     def _gradients(self) -> Iterator[Gradients]:
         if self._local:

@@ -1,21 +1,23 @@
-"""Caffe's update rules. They differ from torch.optim's once the learning rate changes."""
+"""Update rules. Caffe's differ from torch.optim's once the learning rate changes."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from hpcdl.config.solver import Solver
-from hpcdl.train.weights import Weight
+from hpcdl.train.weights import Weight, square_sum
 
 
 @dataclass(kw_only=True)
 class _Group:
     """Weights with the same multipliers. A rule may overwrite their gradients."""
 
+    weights: list[Weight]
+    sum_over_ranks: Callable[[Tensor], object]
     values: list[Tensor]
     gradients: list[Tensor]
     history: list[list[Tensor]]  # by slot, then by weight
@@ -58,10 +60,37 @@ def _nesterov(solver: Solver, group: _Group) -> None:
     torch._foreach_sub_(group.values, group.gradients, alpha=group.rate)
 
 
+def _lars(solver: Solver, group: _Group) -> None:
+    """You, Gitman and Ginsburg (2017). As is usual, biases and scales keep the plain rate."""
+    layers = [index for index, value in enumerate(group.values) if value.dim() > 1]
+    if not layers:
+        return _sgd(solver, group)
+    values, gradients = ([each[i] for i in layers] for each in (group.values, group.gradients))
+    squares = torch.stack([square_sum(x) for x in (*values, *gradients)]).view(2, -1)
+    for column, index in enumerate(layers):
+        if group.weights[index].rows_by_rank:
+            group.sum_over_ranks(whole := squares[:, column].clone())
+            squares[:, column] = whole
+    sizes, slopes = squares.sqrt()
+    trusts = solver.trust_coefficient * sizes / (slopes + group.l2_decay * sizes)
+    group.add_decay()
+    torch._foreach_mul_(gradients, torch.where((sizes > 0) & (slopes > 0), trusts, 1).unbind())
+    return _sgd(solver, replace(group, l2_decay=0.0))
+
+
 def _adam(solver: Solver, group: _Group) -> None:
-    steps = group.iteration + 1
-    step_count = torch.full((), float(steps), device=group.values[0].device)
-    torch._fused_adam_(
+    # Caffe adds delta before it corrects the second moment's bias, torch after.
+    eps = solver.delta / math.sqrt(1 - solver.momentum2 ** (group.iteration + 1))
+    _run_adam(torch._fused_adam_, solver, group, eps)
+
+
+def _adamw(solver: Solver, group: _Group) -> None:
+    _run_adam(torch._fused_adamw_, solver, group, solver.delta)
+
+
+def _run_adam(kernel: Callable[..., None], solver: Solver, group: _Group, eps: float) -> None:
+    step_count = torch.full((), float(group.iteration + 1), device=group.values[0].device)
+    kernel(
         group.values,
         group.gradients,
         group.history[0],
@@ -72,8 +101,7 @@ def _adam(solver: Solver, group: _Group) -> None:
         beta1=solver.momentum,
         beta2=solver.momentum2,
         weight_decay=group.l2_decay,
-        # Caffe adds delta before it corrects the second moment's bias, torch after.
-        eps=solver.delta / math.sqrt(1 - solver.momentum2**steps),
+        eps=eps,
         amsgrad=False,
         maximize=False,
     )
@@ -119,6 +147,8 @@ _RULES: dict[str, tuple[Callable[[Solver, _Group], None], int]] = {
     "SGD": (_sgd, 1),
     "Nesterov": (_nesterov, 1),
     "Adam": (_adam, 2),
+    "AdamW": (_adamw, 2),
+    "LARS": (_lars, 1),
     "AdaGrad": (_adagrad, 1),
     "RMSProp": (_rmsprop, 1),
     "AdaDelta": (_adadelta, 2),
@@ -132,8 +162,15 @@ def history_slots(solver: Solver) -> int:
 class Update:
     """The solver's rule and its history, which holds the very numbers that Caffe's does."""
 
-    def __init__(self, solver: Solver, weights: Sequence[Weight]) -> None:
+    def __init__(
+        self,
+        solver: Solver,
+        weights: Sequence[Weight],
+        sum_over_ranks: Callable[[Tensor], object] = lambda tensor: None,
+    ) -> None:
+        """`sum_over_ranks` works in place, and is for the norms of weights that are split."""
         self._solver = solver
+        self._sum_over_ranks = sum_over_ranks
         self._rule, self._slots = _RULES[solver.type]
         self.history = {
             weight: [torch.zeros_like(weight.tensor) for _ in range(self._slots)]
@@ -148,6 +185,8 @@ class Update:
             alike[weight.lr_mult, weight.decay_mult, weight.tensor.dtype].append(weight)
         for (lr_mult, decay_mult, _), weights in alike.items():
             group = _Group(
+                weights=weights,
+                sum_over_ranks=self._sum_over_ranks,
                 values=[weight.tensor for weight in weights],
                 gradients=[gradients[weight] for weight in weights],
                 history=[[self.history[w][slot] for w in weights] for slot in range(self._slots)],

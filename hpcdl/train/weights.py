@@ -48,3 +48,8 @@ def statistics(net: Net) -> list[Tensor]:
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's memory as a vector, without a copy, be it channels_last or not."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def square_sum(tensor: Tensor) -> Tensor:
+    """By `sum`, which adds pairwise: on the CPU, `norm` loses digits over millions of values."""
+    return flat(tensor).square().sum()

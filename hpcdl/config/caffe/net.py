@@ -38,6 +38,7 @@ class NetSource(msgspec.Struct, kw_only=True):
     factory: str | None = None  # "my_pkg.nets:build"
     phase: Phase = "TEST"
     state: NetState = msgspec.field(default_factory=NetState)
+    arguments: dict[str, Any] = {}  # the factory's
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,7 @@ MODULE_BATCH_SIZE = 64
 
 _KINDS: dict[str, Kind] = {"HDF5Data": "hdf5", "ImageData": "image_list", "DummyData": "dummy"}
 _IMAGE_KINDS = ("idx", "cifar", "image_folder", "image_list", "lmdb")
+_TEST_CROP_SHARE = 0.875  # of the shorter side, as in the usual 224 of 256
 
 
 def data_sources(
@@ -147,6 +148,8 @@ def _transform(written: Any, folder: Path) -> Transform:
 def _from_solver(layer: DataSource, net: NetSource, file: SolverFile) -> DataSource | None:
     if file.solver.data is None:
         return None
+    if net.factory and file.solver.transform:  # which may give synthetic data its shape
+        layer = replace(layer, transform=file.solver.transform)
     try:
         source = with_data(layer, file.solver.data, file.path.parent)
     except InputError as error:
@@ -167,6 +170,11 @@ def _adjusted(source: DataSource, file: SolverFile) -> DataSource:
     if (transform := solver.transform) is not None:
         mean_file = transform.mean_file and urls.resolve(transform.mean_file, file.path.parent)
         transform = replace(transform, mean_file=mean_file, mirror=transform.mirror and training)
+        if transform.random_resized_crop and not training:
+            resize = transform.resize or round(transform.crop_size / _TEST_CROP_SHARE)
+            transform = replace(transform, random_resized_crop=False, resize=resize)
+        if transform.channels and solver.transform == Transform(channels=transform.channels):
+            transform = replace(source.transform, channels=transform.channels)
         source = replace(source, transform=transform)
     if training and solver.shuffle is not None:
         source = replace(source, shuffle=solver.shuffle)

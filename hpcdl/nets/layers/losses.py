@@ -74,6 +74,8 @@ class SoftmaxWithLoss(Loss, Classifying):
             raise self.label_error(labels) from None
         # Caffe floors the probability in the loss it reports, but not in the gradient.
         losses.data.clamp_(max=-_LOG_FLT_MIN)
+        if smoothing := self.context.label_smoothing:
+            losses = torch.lerp(losses, -logs.mean(1) * (labels != self.ignored), smoothing)
         return losses.sum(), self.divisor(labels, bottoms[0].shape[: self.class_axis].numel())
 
     def forward(self, *bottoms: Tensor) -> Tensor | list[Tensor]:
