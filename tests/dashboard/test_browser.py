@@ -65,6 +65,14 @@ def lines(page):
     return dict(page.locator(LOSS).evaluate(script))
 
 
+def tooltip(page, iteration):
+    """A redraw removes it, so a caller asks until it is there."""
+    page.locator(LOSS).evaluate(
+        "(plot, xval) => { Plotly.Fx.unhover(plot); Plotly.Fx.hover(plot, {xval}); }", iteration
+    )
+    return page.locator(f"{LOSS} .hoverlayer").text_content()
+
+
 def wait_until(page, condition):
     for _ in range(PATIENCE_MS // 100):
         if found := condition():
@@ -80,14 +88,14 @@ def test_the_curves_grow_while_a_real_run_trains(page):
     ) as url:
         page.goto(url)
         first = wait_until(page, lambda: lines(page).get("live"))
-        drawing = page.locator(f"{LOSS} .scatterlayer").inner_html()
-        wait_until(page, lambda: lines(page)["live"] > first)
-        assert page.locator(f"{LOSS} .scatterlayer").inner_html() != drawing
+        drawn = page.locator(f"{LOSS} .scatterlayer").inner_html
+        drawing = wait_until(page, drawn)
+        wait_until(page, lambda: lines(page)["live"] > first and drawn() != drawing)
         expect(page.locator("#summary .state")).to_have_text("running")
         expect(page.locator("#facts")).to_contain_text("time left")
         expect(page.locator("#log")).to_contain_text("iteration 20/1000000")
-        titles = page.locator("#charts h2").all_inner_texts()
-        assert {"Test accuracy", "Learning rate", "Throughput, samples a second"} < set(titles)
+        for title in ("Test accuracy", "Learning rate", "Throughput, samples a second"):
+            expect(page.locator("#charts h2").get_by_text(title, exact=True)).to_be_visible()
         hpcdl("cancel", "live")
         expect(page.locator("#summary .state")).to_have_text("cancelled")
     expect(page.locator("#notice")).to_contain_text("does not answer")
@@ -107,8 +115,7 @@ def check_markup_is_text(page):
     for place in ("#runs", "#summary", "#charts", "#why", "#attempts", "#settings", "#log"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     wait_until(page, lambda: len(lines(page)) == 2)
-    page.locator(LOSS).evaluate("plot => Plotly.Fx.hover(plot, {xval: 2})")
-    expect(page.locator(f"{LOSS} .hoverlayer")).to_contain_text("</script><img")
+    wait_until(page, lambda: "</script><img" in tooltip(page, 2))
     assert page.locator("img, b, .hoverlayer a").count() == 0
     assert page.evaluate("window.ran") is None
 
@@ -129,11 +136,11 @@ def test_a_report_works_from_a_file_with_no_network(page):
     shutil.rmtree("runs")
     page.context.set_offline(True)
     page.goto(Path("report.html").resolve().as_uri())
-    assert sorted(lines(page).values()) == [3, 5000]
+    wait_until(page, lambda: sorted(lines(page).values()) == [3, 5000])
     check_markup_is_text(page)
     page.locator("#runs button", has_text="long").click()
     page.select_option("#axis", "seconds")
-    assert lines(page) == {"long": 4999}
+    wait_until(page, lambda: lines(page) == {"long": 4999})
     constant = page.locator('.plot[data-key="train/step_ms"]')
     assert set(constant.evaluate("plot => plot.data.at(-1).y")) == {40.25}
     page.check("#logarithmic")
@@ -151,7 +158,7 @@ def test_runs_are_found_and_overlaid_among_a_thousand(page):
     with serving("dashboard", "--port", "0") as url:
         page.goto(url)
         expect(page.locator("#counts")).to_have_text("1000 runs")
-        assert page.locator("#runs li").count() == 100
+        expect(page.locator("#runs li")).to_have_count(100)
         page.click("#overlay")
         expect(page.locator("#notice")).to_contain_text("At most 12")
         page.fill("#filter", "LENET completed")
@@ -163,4 +170,4 @@ def test_runs_are_found_and_overlaid_among_a_thousand(page):
         wait_until(page, lambda: len(lines(page)) == 2)
         shutil.rmtree("runs/lenet-a")
         expect(page.locator("#counts")).to_have_text("999 runs")
-        assert lines(page) == {"lenet-b": 20}
+        wait_until(page, lambda: lines(page) == {"lenet-b": 20})
