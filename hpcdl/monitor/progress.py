@@ -1,6 +1,7 @@
 """How far a run has got, from the end of its metrics. `status` uses this, so it needs no numpy."""
 
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from hpcdl.base.errors import HpcdlError
 from hpcdl.monitor.status import Status
 from hpcdl.runs.following import is_main_test, recent_records
-from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
+from hpcdl.runs.metrics import PLACE_KEYS, Record, finite, measurements
 from hpcdl.runs.summary import Summary, summary_or_blank
 
 MOST_METRICS = 64  # of one run
@@ -44,21 +45,21 @@ class Progress:
 def progress_of(status: Status, summary: Summary | None = None) -> Progress:
     summary = summary or summary_or_blank(status.run)
     records, result = recent_records(status.run), _result(status)
-    steps = [item for item in records if item["phase"] == "train"]
-    progress = Progress()
-    if steps:
-        progress.train = _measurements(steps[-1])
+    training = [item for item in records if item["phase"] == "train"]
+    steps, progress = _steps(training), Progress(train=_latest(training))
     if tests := list(filter(is_main_test, records)):
-        progress.test, progress.test_iteration = _measurements(tests[-1]), tests[-1]["iteration"]
-    if records:
-        progress.iteration = records[-1]["iteration"]
+        last = tests[-1]
+        progress.test = _latest([item for item in tests if item["phase"] == last["phase"]])
+        progress.test_iteration = last["iteration"]
+    if records:  # the last may count epochs
+        progress.iteration = max(item["iteration"] for item in [records[-1], *steps[-1:]])
     if result.get("state") in ("completed", "stopped") and result.get("attempt") == status.attempts:
         progress.iteration = _count(result.get("iterations")) or progress.iteration
 
     # With `epochs`, only the trainer knows the number: it depends on the size of the data.
     solver = summary.training.solver if summary.training else {}
     planned = None if solver.get("epochs") else solver.get("max_iter")
-    totals = (steps[-1].get("max_iter") if steps else None, result.get("max_iter"))
+    totals = (*(item.get("max_iter") for item in reversed(training)), result.get("max_iter"))
     progress.max_iter = next(filter(None, map(_count, (planned, *totals))), None)
 
     if status.state == "running":
@@ -112,11 +113,7 @@ def duration(seconds: float | None) -> str:
 def _seconds_left(steps: list[Record], max_iter: int, now: float) -> float | None:
     """By the clock if it can be, which counts tests and snapshots but no wait in the queue."""
     last = steps[-1]
-    timed = [
-        (step["iteration"], moment)
-        for step in steps
-        if step.get("attempt") == last.get("attempt") and (moment := finite(step.get("time")))
-    ]
+    timed = [(step["iteration"], moment) for step in steps if (moment := finite(step.get("time")))]
     if len(timed) > 1 and timed[-1][0] > timed[0][0] and timed[-1][1] > timed[0][1]:
         span = timed[-1][1] - timed[0][1]
         pace = span / (timed[-1][0] - timed[0][0])
@@ -135,13 +132,19 @@ def _result(status: Status) -> dict[str, Any]:
     return {}
 
 
-def _measurements(record: Record) -> dict[str, float | None]:
-    numbers = [
-        (name, finite(value))
-        for name, value in record.items()
-        if name not in PLACE_KEYS and (value is None or type(value) in (int, float))
-    ]
-    return dict(numbers[:MOST_METRICS])
+def _steps(training: list[Record]) -> list[Record]:
+    """The present attempt's records of the metric that it logs most, since the count last fell."""
+    own = [item for item in training if item.get("attempt") == training[-1].get("attempt")]
+    uses = Counter(name for item in reversed(own) for name in item if name not in PLACE_KEYS)
+    steps = [item for name, _ in uses.most_common(1) for item in own if name in item] or own
+    falls = (n for n in range(1, len(steps)) if steps[n]["iteration"] < steps[n - 1]["iteration"])
+    return steps[max(falls, default=0) :]
+
+
+def _latest(records: list[Record]) -> dict[str, float | None]:
+    """Each metric's last value: one record may hold only some of them."""
+    merged = {name: value for record in records for name, value in record.items()}
+    return dict(list(measurements(merged).items())[:MOST_METRICS])
 
 
 def _count(value: object) -> int | None:

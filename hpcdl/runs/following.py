@@ -1,9 +1,12 @@
 """Bounded reads of the files that grow while a run works: its metrics and its log."""
 
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +15,11 @@ from hpcdl.runs.metrics import Record, parse
 
 READ_BYTES = 4 << 20  # at a time, and so the longest line
 _RECENT_BYTES = 8 << 10
+_RECENT_LINES = 80  # of each kind: a script may log every metric in a record of its own
 _TEST_SEARCH_BYTES = 1 << 20
+_COMPARED_BYTES = 4 << 10
+
+TEST_PHASES = ("test", "val", "valid", "validation", "eval", "evaluation")
 
 
 class MetricsCursor:
@@ -21,13 +28,23 @@ class MetricsCursor:
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._inode = 0
+        self._first_bytes = self._last_bytes = b""
         self.position = 0
         self.size = 0
         self.has_more = False
 
+    @property
+    def mark(self) -> str:
+        """Tells what has been read from another file's content of the same length."""
+        return f"{self.position}.{zlib.crc32(self._first_bytes + self._last_bytes)}"
+
     def was_rewritten(self) -> bool:
-        with _opened(self._run, self._run.metrics_file) as (_, inode, size):
-            return self.position > 0 and (inode != self._inode or size < self.position)
+        """A file that is written afresh may keep its inode, and soon be as long as before."""
+        with _opened(self._run, self._run.metrics_file) as (file, inode, _):
+            first = file.read(len(self._first_bytes))
+            file.seek(self.position - len(self._last_bytes))
+            found = inode, first, file.read(len(self._last_bytes))
+        return self.position > 0 and found != (self._inode, self._first_bytes, self._last_bytes)
 
     def read(self) -> list[Record]:
         """The next READ_BYTES. A half-written last line is left for a later call."""
@@ -38,27 +55,70 @@ class MetricsCursor:
         *lines, rest = block.split(b"\n")
         if (self.has_more and not lines) or any(parse([rest])):
             lines, rest = [*lines, rest], b""
-        self.position += len(block) - len(rest)
+        taken = block[: len(block) - len(rest)]
+        self.position += len(taken)
+        self._first_bytes += taken[: _COMPARED_BYTES - len(self._first_bytes)]
+        self._last_bytes = (self._last_bytes + taken[-_COMPARED_BYTES:])[-_COMPARED_BYTES:]
         return list(parse(lines))
 
 
 def recent_records(run: RunDir) -> list[Record]:
-    """The last few dozen records, and before them the latest test if that is not among them."""
-    records = list(parse(_tail(run, run.metrics_file, _RECENT_BYTES).split(b"\n")))
-    if any(map(is_main_test, records)) and any(record["phase"] == "train" for record in records):
+    """The last few dozen records, and before them the latest tests if those are not among them."""
+    tail = _tail(run, run.metrics_file, _RECENT_BYTES)
+    records = list(parse(tail.split(b"\n")))
+    tested_at = {record["iteration"] for record in records if is_main_test(record)}
+    has_both = len(tested_at) > 1 and any(record["phase"] == "train" for record in records)
+    if has_both or len(tail) < _RECENT_BYTES:  # with two tests in it, the later one is whole
         return records
-    lines = _tail(run, run.metrics_file, _TEST_SEARCH_BYTES).split(b"\n")
-    tests = filter(is_main_test, parse(line for line in reversed(lines) if b'"test"' in line))
-    return [*filter(None, [next(tests, None)]), *parse(lines[-40:])]
+    earlier, *lines = _tail(run, run.metrics_file, _TEST_SEARCH_BYTES).rsplit(b"\n", _RECENT_LINES)
+    has_steps = any(b'"train"' in line for line in lines)
+    words = (b"test", b"val", *([] if has_steps else [b'"train"']))
+    found = {
+        start: line
+        for word in words
+        for start, line in islice(_lines_with(word, earlier), _RECENT_LINES)
+    }
+    return list(parse([*(found[start] for start in sorted(found)), *lines]))
+
+
+def records_naming(run: RunDir, name: str) -> Iterator[Record]:
+    """Every record that holds `name`, and perhaps others, the newest first. It reads lazily."""
+    word = max(re.findall(r"[A-Za-z0-9_]+", name), key=len, default="").encode()  # never escaped
+    with _opened(run, run.metrics_file) as (file, _, end):
+        size, rest = _RECENT_BYTES, b""
+        while end:
+            start = file.seek(max(0, end - size))
+            block = file.read(end - start) + rest[:READ_BYTES]
+            rest, _, block = block.partition(b"\n") if start else (b"", b"", block)
+            yield from parse(line for _, line in _lines_with(word or b"{", block))
+            end, size = start, min(8 * size, READ_BYTES)
 
 
 def is_main_test(record: Record) -> bool:
-    return record["phase"] == "test" and not record.get("net")
+    return record["phase"].lower() in TEST_PHASES and not record.get("net")
 
 
-def log_tail(run: RunDir, most_bytes: int) -> str:
-    """The job's log or, if the job never got as far as writing one, the scheduler's."""
-    tail = _tail(run, run.job_log, most_bytes) or _tail(run, run.scheduler_log, most_bytes)
+def metrics_stamp(run: RunDir) -> tuple[int, int]:
+    """The file's size and time."""
+    try:
+        found = run.metrics_file.stat()
+    except OSError:
+        return 0, 0
+    return found.st_size, found.st_mtime_ns
+
+
+def logged_ranks(run: RunDir) -> list[int]:
+    """Those that have printed something."""
+    names = (re.fullmatch(r"rank([0-9]+)\.log", path.name) for path in run.logs.glob("rank*.log"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def log_tail(run: RunDir, most_bytes: int, rank: int | None = None) -> str:
+    """A rank's log, or the job's or, if the job never got as far as one, the scheduler's."""
+    if rank is None:
+        tail = _tail(run, run.job_log, most_bytes) or _tail(run, run.scheduler_log, most_bytes)
+    else:
+        tail = _tail(run, run.rank_log(rank), most_bytes)
     if len(tail) == most_bytes:
         tail = tail.partition(b"\n")[2] or tail
     return tail.decode(errors="replace")
@@ -72,6 +132,14 @@ def change_marks(run: RunDir) -> tuple[int, ...]:
 def is_inside(run: RunDir, path: Path) -> bool:
     """False for a link that leads out of the run directory."""
     return os.path.realpath(path).startswith(os.path.realpath(run.path) + os.sep)
+
+
+def _lines_with(word: bytes, block: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each with where it starts, the last first."""
+    start = len(block)
+    while (found := block.rfind(word, 0, start)) >= 0:
+        start, end = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found)
+        yield start, block[start : end if end >= 0 else None]
 
 
 def _tail(run: RunDir, path: Path, most_bytes: int) -> bytes:

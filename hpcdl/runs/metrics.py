@@ -10,11 +10,11 @@ import msgspec
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.timeline import PLACE_KEYS as PLACE_KEYS
+from hpcdl.runs.timeline import Timeline
 
 Record = dict[str, Any]
 
-# What places a record. Every other key that holds a number is a measurement.
-PLACE_KEYS = ("attempt", "iteration", "phase", "net", "time", "max_iter")
 _LARGEST_ITERATION = 2**53
 _decode = msgspec.json.Decoder().decode
 
@@ -51,16 +51,34 @@ def finite(value: object) -> float | None:
 
 
 def read(run: RunDir) -> list[Record]:
-    """The records by iteration. Of iterations done twice, the later stands."""
+    """The records by iteration, as `standing` leaves them. One iteration may have several."""
     try:
         lines = run.metrics_file.read_bytes().splitlines()
     except FileNotFoundError:
         return []
-    records = {}
-    for record in parse(lines):
-        phase, net = record["phase"], finite(record.get("net")) or 0
-        records[record["iteration"], phase != "train", phase, net] = record
-    return [records[key] for key in sorted(records)]
+    return sorted(standing(parse(lines)), key=_order)
+
+
+def standing(records: Iterable[Record]) -> list[Record]:
+    """Without those that a later attempt redid, and with a count that restarts made to go on."""
+    timeline = Timeline()
+    placed = [(timeline.place(record), record) for record in records]
+    undone_from = timeline.undone_from
+    return [record for stretch, record in placed if record["iteration"] < undone_from[stretch]]
+
+
+def measurements(record: Record) -> dict[str, float | None]:
+    """None is NaN or infinity."""
+    return {
+        name: finite(value)
+        for name, value in record.items()
+        if name not in PLACE_KEYS and (value is None or type(value) in (int, float))
+    }
+
+
+def _order(record: Record) -> tuple[int, bool, str, float]:
+    phase = record["phase"]
+    return record["iteration"], phase != "train", phase, finite(record.get("net")) or 0
 
 
 def parse(lines: Iterable[bytes]) -> Iterator[Record]:

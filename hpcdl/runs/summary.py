@@ -37,6 +37,7 @@ class TrainingSummary(Struct):
     solver: dict[str, Any] = {}  # the keys that differ from their defaults
     parallel: str | None = None
     global_batch: int | None = None
+    weights: list[str] = []
 
 
 class Summary(Struct, kw_only=True):
@@ -74,6 +75,8 @@ def write_summary(run: RunDir, record: dict[str, Any]) -> None:
 def _summary_of(run: RunDir, record: dict[str, Any]) -> Summary:
     summary = typed(record, Summary, run.record_file)
     summary.command = shown_command(summary.command)
+    if summary.training:
+        summary.training.weights = list(map(without_passwords, summary.training.weights))
     for key, value in summary.sweep.items():
         summary.sweep[key] = shown_value(key, value)
         summary.name = summary.name.replace(f"{key}={value}", f"{key}={summary.sweep[key]}")
