@@ -47,11 +47,11 @@ def make_app(board: Board, page: str, token: str) -> Flask:
 
     @app.get("/api/runs")
     def rows() -> Response:
-        return jsonify(board.rows(request.args.get("since", 0, type=int)))
+        return jsonify(board.rows(request.args.get("since", 0, type=int)) | {"age": board.age()})
 
     @app.get("/api/runs/<identity>")
     def details(identity: str) -> Response:
-        return jsonify(view_of(identity).details())
+        return jsonify(view_of(identity).details(request.args.getlist("rank", type=int)))
 
     @app.get("/api/runs/<identity>/curves")
     def curves(identity: str) -> Response:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from hpcdl.dashboard.curves import History
+from hpcdl.dashboard.standings import Standings
 from hpcdl.dashboard.views import RunView, run_id
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
@@ -27,7 +28,8 @@ _HISTORIES_KEPT = 32
 class _Entry:
     marks: tuple[int, ...]
     view: RunView
-    row: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    row: dict[str, Any] = field(default_factory=dict)  # the facts, and its standing
     revision: int = 0  # at which the row last changed
 
 
@@ -40,6 +42,8 @@ class Board:
         self._find, self._clock = find, clock
         self._entries: dict[str, _Entry] = {}
         self._revision = 0
+        self._refreshed_at = 0.0
+        self._standings = Standings()
         self._next_refresh = self._asked_at = -math.inf
         self._refreshing, self._reading = threading.Lock(), threading.Lock()
         self._history = lru_cache(_HISTORIES_KEPT)(History)
@@ -51,7 +55,8 @@ class Board:
             try:
                 if (started := self._clock()) >= self._next_refresh:
                     self._refresh(started)
-                    took = self._clock() - started if self._revision > 1 else 0.0  # 1 reads all
+                    self._refreshed_at = now = self._clock()
+                    took = now - started if self._revision > 1 else 0.0  # the first reads all
                     period = min(took / _BUSY_SHARE, _SLOWEST_REFRESH_SECONDS)
                     self._next_refresh = started + max(REFRESH_SECONDS, period)
             finally:
@@ -59,6 +64,10 @@ class Board:
         revision, entries = self._revision, self._entries
         changed = [entry.row for entry in entries.values() if entry.revision > since]
         return {"revision": revision, "count": len(entries), "rows": changed}
+
+    def age(self) -> float:
+        """Of the rows, in seconds. It grows while a scheduler or a file system does not answer."""
+        return self._clock() - self._refreshed_at
 
     def view(self, identity: str) -> RunView | None:
         if not self._revision:
@@ -74,7 +83,7 @@ class Board:
             version = f"{history.version}.{history.fraction_read == 1}"
             if version == known_version:
                 return None
-            return {"version": version, "read": history.fraction_read, "curves": history.curves()}
+            return {"version": version, "read": history.fraction_read, **history.to_json()}
 
     def _refresh(self, now: float) -> None:
         identities = {run: run_id(run) for run in self._find()}
@@ -90,9 +99,12 @@ class Board:
             run, view = status.run, RunView(status, records[status.run])
             entry = known.setdefault(run, _Entry(marks=marks[run], view=view))
             entry.marks, entry.view = marks[run], view
-        for run in records.keys() & known.keys():
-            if (row := known[run].view.row()) != known[run].row:
-                known[run].row, known[run].revision = row, self._revision + 1
+        rewritten = self._standings.update([entry.view for entry in known.values()])
+        for run, entry in known.items():
+            if run in records or run in rewritten:
+                entry.facts = entry.view.row()
+            if (row := entry.facts | self._standings.of(run)) != entry.row:
+                entry.row, entry.revision = row, self._revision + 1
         self._entries = {identities[run]: entry for run, entry in known.items()}
         self._revision += 1
 

@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcdl.dashboard.usage import Usage
 from hpcdl.monitor.progress import MOST_METRICS
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import MetricsCursor
 from hpcdl.runs.metrics import PLACE_KEYS, Record, finite
+from hpcdl.runs.timeline import Timeline, phase_of
 
 MOST_POINTS = 1000  # of one curve: about one a pixel
 
 Column = NDArray[np.float64]
 _ABSENT = math.nan
 _NOT_FINITE = math.inf  # the run wrote null or NaN: a gap in the curve
+_STRETCH = "attempt"  # the column of each record's stretch, under a name that no metric has
+_PLACES = ("iteration", "time", _STRETCH)
 
 
 class _Table:
@@ -24,22 +28,25 @@ class _Table:
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
+        self.left_out: set[str] = set()
         self._blocks: list[dict[str, Column]] = []
 
     def add(self, records: list[Record], room: int) -> None:
         present = dict.fromkeys(name for record in records for name in record)
-        block = {name: _column(records, name) for name in ("iteration", "time")}
+        block = {name: _column(records, name) for name in _PLACES}
         for name in present:
             if name in self.names or (room > 0 and name not in PLACE_KEYS):
                 column = _column(records, name)
                 if not np.isnan(column).all():  # as for text, and for lists
                     room -= name not in self.names
                     block[name], self.names[name] = column, None
+            elif name not in PLACE_KEYS and any(finite(r.get(name)) is not None for r in records):
+                self.left_out.add(name)
         self._blocks.append(block)
 
     def columns(self) -> dict[str, Column]:
         if len(self._blocks) > 1:
-            names = ("iteration", "time", *self.names)
+            names = (*_PLACES, *self.names)
             self._blocks = [{name: self._joined(name) for name in names}]
         return self._blocks[0]
 
@@ -54,48 +61,55 @@ class _Table:
 
 class History:
     def __init__(self, run: RunDir) -> None:
-        self._run = run
-        self._rewrites = 0
+        self._run, self._usage = run, Usage(run)
         self._start()
 
     def _start(self) -> None:
         self._cursor = MetricsCursor(self._run)
         self._tables: dict[str, _Table] = defaultdict(_Table)
+        self._timeline = Timeline()
         self._seconds = 0.0
         self._previous: tuple[object, float] | None = None  # attempt and time
 
     @property
     def version(self) -> str:
-        return f"{self._rewrites}.{self._cursor.position}"
+        return f"{self._cursor.mark}.{self._usage.cursor.mark}"
 
     @property
     def fraction_read(self) -> float:
-        cursor = self._cursor
-        return cursor.position / max(cursor.size, cursor.position + 1) if cursor.has_more else 1.0
+        return min(self._cursor.fraction_read, self._usage.cursor.fraction_read)
 
     def read_on(self) -> bool:
-        """Take in one more block of the file. True if there is more."""
+        """Take in one more block of each file. True if there is more."""
         if self._cursor.was_rewritten():
-            self._rewrites += 1
             self._start()
         by_phase = defaultdict(list)
         for record in self._cursor.read():
             record["time"] = self._running_seconds(record)
-            net = record.get("net")
-            by_phase[f"{record['phase']} {net}" if net else record["phase"]].append(record)
+            record[_STRETCH] = float(self._timeline.place(record))
+            by_phase[phase_of(record)].append(record)
         for phase, records in by_phase.items():
             if phase in self._tables or len(self._tables) < MOST_METRICS:
                 room = MOST_METRICS - sum(len(table.names) for table in self._tables.values())
                 self._tables[phase].add(records, room)
-        return self._cursor.has_more
+        self._usage.read_on()
+        return self.fraction_read < 1
+
+    def to_json(self) -> dict[str, Any]:
+        left_out = sum(len(table.left_out) for table in self._tables.values())
+        return {"curves": self.curves(), "left_out": left_out, "usage": self._usage.curves()}
 
     def curves(self) -> list[dict[str, Any]]:
-        found = []
+        found, undone_from = [], np.array(self._timeline.undone_from)
         for phase, table in self._tables.items():
             columns = table.columns()
+            iterations = columns["iteration"]
+            stand = np.flatnonzero(iterations < undone_from[columns[_STRETCH].astype(np.intp)])
+            stand = stand[np.argsort(iterations[stand], kind="stable")]
             for name in table.names:
-                rows = np.flatnonzero(~np.isnan(columns[name]))
-                rows = rows[_standing(columns["iteration"][rows])]
+                rows = stand[~np.isnan(columns[name][stand])]
+                if not len(rows):
+                    continue
                 points = _thinned(*(columns[key][rows] for key in ("iteration", "time", name)))
                 found.append({"phase": phase, "metric": name, **points})
         return found
@@ -124,15 +138,10 @@ def _cell(value: object) -> float:
     return _NOT_FINITE if value is None or type(value) is float else _ABSENT
 
 
-def _standing(iterations: Column) -> NDArray[np.bool_]:
-    """An attempt that goes back to a snapshot undoes what was written after that."""
-    least_later = np.minimum.accumulate(iterations[::-1])[::-1]
-    return np.append(iterations[:-1] < least_later[1:], True)
-
-
 def _thinned(iterations: Column, seconds: Column, values: Column) -> dict[str, Any]:
     """Means of neighbours, with their range so that no spike is lost. The last point is exact."""
-    count, spread = len(values), {}
+    count, width, spread = len(values), 1, dict[str, Any]()
+    gaps = np.flatnonzero(~np.isfinite(values))
     values = np.where(np.isfinite(values), values, math.nan)
     if count > MOST_POINTS:
         # A width that only doubles keeps the old points still while the run adds new ones.
@@ -147,13 +156,17 @@ def _thinned(iterations: Column, seconds: Column, values: Column) -> dict[str, A
         with np.errstate(all="ignore"):
             totals = np.add.reduceat(np.where(is_number, values, 0.0), starts)
             values = totals / np.add.reduceat(is_number, starts, dtype=np.float64)
+        spread["width"] = width
+    if len(gaps):  # the first of each point's, at its own iteration
+        marked = gaps[np.unique(gaps // width, return_index=True)[1]]
+        spread["not_finite"] = {"count": len(gaps), **_places(iterations[marked], seconds[marked])}
+    if width > 1:
         iterations, seconds = iterations[middles], seconds[middles]
-    return {
-        "iteration": iterations.astype(np.int64).tolist(),
-        "seconds": _listed(seconds),
-        "value": _listed(values),
-        **spread,
-    }
+    return {**_places(iterations, seconds), "value": _listed(values), **spread}
+
+
+def _places(iterations: Column, seconds: Column) -> dict[str, Any]:
+    return {"iteration": iterations.astype(np.int64).tolist(), "seconds": _listed(seconds)}
 
 
 def _listed(column: Column) -> list[float | None]:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -11,12 +12,17 @@ from typing import Any
 from jinja2 import Environment
 
 from hpcdl.dashboard.curves import History
+from hpcdl.dashboard.standings import Standings
 from hpcdl.dashboard.views import RunView, run_id
 from hpcdl.monitor.status import statuses
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.following import logged_ranks
 from hpcdl.runs.summary import summary_or_blank
 
-_SCRIPTS = ("dom.js", "charts.js", "panels.js", "main.js")
+_SCRIPTS = ("dom.js", "runs.js", "selection.js", "charts.js", "usage.js", "lists.js")
+_SCRIPTS += ("details.js", "connection.js", "main.js")
+WHOLE_RUNS_OF_A_SWEEP = 100  # in a report: the best. The others have only their rows
+_RANK_LOGS, _RANK_LOG_BYTES = 8, 8 << 10  # in a report, beside the failed rank's
 
 
 def live_page(selected: Sequence[RunDir]) -> str:
@@ -24,15 +30,27 @@ def live_page(selected: Sequence[RunDir]) -> str:
 
 
 def offline_page(runs: Sequence[RunDir]) -> str:
-    frozen = {}
-    for status in statuses(runs):
-        view, history = RunView(status, summary_or_blank(status.run)), History(status.run)
-        while history.read_on():
-            pass
-        row = view.row()
-        frozen[row["id"]] = {"row": row, "details": view.details(), "curves": history.curves()}
+    views = [RunView(status, summary_or_blank(status.run)) for status in statuses(runs)]
+    standings, places = Standings(), Counter[RunDir]()
+    standings.update(views)
+    frozen = {
+        run_id(view.status.run): {"row": view.row() | standings.of(view.status.run)}
+        for view in views
+    }
+    for view in sorted(views, key=lambda view: standings.key(view.status.run)):
+        places[group := view.sweep_folder or view.status.run] += 1
+        if places[group] <= WHOLE_RUNS_OF_A_SWEEP:
+            frozen[run_id(view.status.run)] |= _curves_and_details(view)
     start = {"selected": list(frozen), "frozen": frozen, "written": time.time()}
     return _page("hpcdl report", start)
+
+
+def _curves_and_details(view: RunView) -> dict[str, Any]:
+    history, ranks = History(view.status.run), logged_ranks(view.status.run)
+    while history.read_on():
+        pass
+    details = view.details(ranks[:_RANK_LOGS] if len(ranks) > 1 else (), _RANK_LOG_BYTES)
+    return {"details": details, **history.to_json()}
 
 
 def _page(title: str, start: dict[str, Any]) -> str:

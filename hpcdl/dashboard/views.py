@@ -1,8 +1,8 @@
 """What the page shows of a run, as JSON. The dashboard serves it, and a report embeds it."""
 
 import hashlib
-import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,7 @@ from typing import Any
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.secrets import without
 from hpcdl.base.text import strip_ansi
+from hpcdl.dashboard.settings import settings_of
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.progress import duration, facts, progress_of
 from hpcdl.monitor.status import Status
@@ -20,10 +21,9 @@ from hpcdl.runs.attempts import AttemptEnd, read_ends
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.metrics import finite
 from hpcdl.runs.record import read_job
-from hpcdl.runs.summary import Summary
+from hpcdl.runs.summary import Summary, sweep_name
 
 LOG_BYTES = 32 << 10
-_LONGEST_SETTING = 200
 
 
 def run_id(run: RunDir) -> str:
@@ -36,6 +36,16 @@ class RunView:
     status: Status
     summary: Summary
 
+    @cached_property
+    def sweep_folder(self) -> RunDir | None:
+        folder = RunDir(self.status.run.path.parent)
+        return folder if self.summary.sweep and os.path.exists(folder.sweep_file) else None
+
+    @property
+    def failed_rank(self) -> int | None:
+        end = self.status.end
+        return end.rank if end and end.state not in ("completed", "cancelled", "pruned") else None
+
     def row(self) -> dict[str, Any]:
         """Small, because there may be thousands."""
         status, progress = self.status, progress_of(self.status, self.summary)
@@ -44,11 +54,17 @@ class RunView:
             "accuracy": (progress.test, "accuracy"),
             "throughput": (progress.train, "samples_per_second"),
         }
+        values, member = self.summary.sweep, {}
+        if self.sweep_folder:
+            name = sweep_name(self.summary.name, values)
+            member = {"sweep_id": run_id(self.sweep_folder), "sweep_name": name, "values": values}
         return {
             "id": run_id(status.run),
             "name": str(status.name),
             "folder": status.run.path.name,
-            "sweep": " ".join(f"{k}={v}" for k, v in self.summary.sweep.items()),
+            "parent": str(status.run.path.parent),
+            "sweep": " ".join(f"{key}={value}" for key, value in values.items()),
+            **member,
             "state": status.state,
             "job": status.job_id or "",
             "created": finite(self.summary.created_at) or 0,
@@ -57,17 +73,30 @@ class RunView:
             "fraction": progress.fraction,
             "steps": progress.steps_text(),
             "left": duration(progress.seconds_left),
-            **{key: values[name] for key, (values, name) in shown.items() if name in values},
+            **({} if progress.seconds_left is None else {"seconds_left": progress.seconds_left}),
+            **{key: last[name] for key, (last, name) in shown.items() if name in last},
         }
 
-    def details(self) -> dict[str, Any]:
+    def details(self, ranks: Iterable[int] = (), rank_bytes: int = LOG_BYTES) -> dict[str, Any]:
+        """With the logs of `ranks`, and of the rank that failed."""
         run, secrets = self.status.run, _secrets(self.status.run)
+        logged, sizes = following.logged_ranks(run), dict.fromkeys(ranks, rank_bytes)
+        failed = self.failed_rank if self.failed_rank in logged else None
+        if failed is not None:
+            sizes[failed] = LOG_BYTES
+
+        def log(most_bytes: int, rank: int | None = None) -> str:
+            return without(secrets, _as_a_terminal_shows(following.log_tail(run, most_bytes, rank)))
+
         return {
             "facts": facts(self.status, progress_of(self.status, self.summary)),
             "why": without(secrets, self._why),
             "attempts": [_attempt(end, secrets) for end in _ends(run)],
-            "settings": self._settings(),
-            "log": without(secrets, _as_a_terminal_shows(following.log_tail(run, LOG_BYTES))),
+            "settings": settings_of(run, self.summary),
+            "log": log(LOG_BYTES),
+            "ranks": logged,
+            "failed_rank": failed,
+            "rank_logs": {rank: log(sizes[rank], rank) for rank in logged if rank in sizes},
         }
 
     @cached_property
@@ -80,22 +109,6 @@ class RunView:
             return str(explain(self.status))
         except (HpcdlError, OSError) as error:
             return str(error)
-
-    def _settings(self) -> dict[str, str]:
-        summary, training = self.summary, self.summary.training
-        values: dict[str, object] = {}
-        if training:
-            values |= {"parallel": training.parallel, "global_batch": training.global_batch}
-            values |= training.solver
-        values |= {"nodes": summary.resources.nodes, "gpus": summary.resources.gpus}
-        values |= {**summary.sweep, "engine": summary.engine}
-        if summary.command and not training:
-            values["command"] = " ".join(summary.command)
-        return {
-            key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_SETTING]
-            for key, value in values.items()
-            if value is not None
-        }
 
 
 def _ends(run: RunDir) -> list[AttemptEnd]:

@@ -8,12 +8,17 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from submitit import helpers
 from submitit.core import core, job_environment, utils
 
 from hpcdl.base.errors import EXIT_CONTINUE
 from hpcdl.runs.directory import RunDir
+
+if TYPE_CHECKING:
+    from hpcdl.queueing.prepare import Prepared
+    from hpcdl.runs.request import Request
 
 # submitit imports this module in every program that uses it, so hpcdl's own are imported late.
 _JOB_ID = "HPCDL_SUBMITIT_JOB"
@@ -39,8 +44,14 @@ _NOT_FOR_FUNCTIONS = {
 }
 
 
+def _run_link(paths: utils.JobPaths) -> Path:
+    """The run directory or, for a job of an array, a link to it."""
+    return paths.folder / f"{paths.job_id}_run"
+
+
 def _run_of(paths: utils.JobPaths) -> RunDir:
-    return RunDir(paths.folder / f"{paths.job_id}_run")
+    link = _run_link(paths)
+    return RunDir(link.parent / link.readlink() if link.is_symlink() else link)
 
 
 class HpcdlWatcher(core.InfoWatcher):
@@ -109,41 +120,84 @@ class HpcdlExecutor(core.Executor):
     def _internal_process_submissions(
         self, delayed_submissions: list[utils.DelayedSubmission]
     ) -> list[core.Job[Any]]:
-        return [self._submit_one(delayed) for delayed in delayed_submissions]
+        from hpcdl.queueing.sweep import MAX_SWEEP_RUNS
 
-    def _submit_one(self, delayed: utils.DelayedSubmission) -> core.Job[Any]:
+        starts = range(0, len(delayed_submissions), MAX_SWEEP_RUNS)
+        arrays = (delayed_submissions[start : start + MAX_SWEEP_RUNS] for start in starts)
+        return [job for array in arrays for job in self._submit(array)]
+
+    def _submit(self, calls: list[utils.DelayedSubmission]) -> list[core.Job[Any]]:
+        """Several calls are one sweep, with ids such as 123_0, as on submitit's own Slurm."""
         from hpcdl.queueing.submit import submit
+
+        own_id = f"{int(time.time())}{int.from_bytes(os.urandom(4), 'big') % 10**6:06d}"
+        is_array = len(calls) > 1
+        job_ids = [f"{own_id}_{index}" for index in range(len(calls))] if is_array else [own_id]
+        request = self._request(own_id, len(calls))
+        prepared = _prepared_array(request, job_ids) if is_array else None
+        files = [utils.JobPaths(self.folder, job_id=job_id) for job_id in job_ids]
+        for delayed, paths in zip(calls, files, strict=True):
+            paths.folder.mkdir(parents=True, exist_ok=True)
+            delayed.set_timeout(self._minutes, self.max_num_timeout)
+            paths.submitted_pickle.touch(mode=0o600)  # it holds the arguments
+            delayed.dump(paths.submitted_pickle)
+        folder, runs = submit(request, prepared)
+        for run, paths in zip(runs, files, strict=True):
+            if is_array:
+                _run_link(paths).symlink_to(run.path)
+            if not paths.submission_file.is_symlink():  # an array's jobs may share one
+                paths.submission_file.symlink_to(folder.script)
+        tasks = range(request.nodes * (request.ranks_per_node or 1))
+        return [HpcdlJob(self.folder, job_id, tasks) for job_id in job_ids]
+
+    @property
+    def _minutes(self) -> int:
+        minutes: int = self.parameters.get("timeout_min", 5)
+        return minutes
+
+    def _request(self, own_id: str, count: int) -> "Request":
         from hpcdl.runs.request import Request
+        from hpcdl.runs.summary import ARRAY_INDEX
 
         given = self.parameters
-        job_id = f"{int(time.time())}{int.from_bytes(os.urandom(4), 'big') % 10**6:06d}"
-        paths = utils.JobPaths(self.folder, job_id=job_id)
-        tasks, minutes = given.get("tasks_per_node", 1), given.get("timeout_min", 5)
+        tasks = given.get("tasks_per_node", 1)
         fields = {
-            "name": job_id,
-            "time": f"{minutes}m",
+            "name": own_id,
+            "time": f"{self._minutes}m",
             "gpus": given.get("gpus_per_node"),
             "ranks_per_node": tasks,
             "cores": given["cpus_per_task"] * tasks if "cpus_per_task" in given else None,
             "mem": f"{given['mem_gb']}G" if given.get("mem_gb") else None,
             "engine": "torch",
         } | {key: value for key, value in given.items() if key in Request.__struct_fields__}
-        fields["env"] = fields.get("env", {}) | {_JOB_ID: job_id, "SUBMITIT_EXECUTOR": self.name()}
+        fields["env"] = fields.get("env", {}) | {_JOB_ID: own_id, "SUBMITIT_EXECUTOR": self.name()}
         merged = "merged" if given.get("stderr_to_stdout") else "apart"
-        request = Request(
-            command=[sys.executable, "-m", __name__, str(self.folder), merged],
-            run_dir=str(_run_of(paths).path),
-            requeue=True,
-            signal=HpcdlJobEnvironment.USR_SIG,
-            **fields,
-        )
-        paths.folder.mkdir(parents=True, exist_ok=True)
-        delayed.set_timeout(minutes, self.max_num_timeout)
-        paths.submitted_pickle.touch(mode=0o600)  # it holds the arguments
-        delayed.dump(paths.submitted_pickle)
-        submit(request)
-        paths.submission_file.symlink_to(_run_of(paths).script)
-        return HpcdlJob(self.folder, job_id, range(request.nodes * (request.ranks_per_node or 1)))
+        command = [sys.executable, "-m", __name__, str(self.folder), merged]
+        if count > 1:
+            fields["sweep"] = [f"{ARRAY_INDEX}={','.join(map(str, range(count)))}"]
+            command.append(f"{{{ARRAY_INDEX}}}")
+            run_dir = utils.JobPaths.get_first_id_independent_folder(self.folder) / f"{own_id}_runs"
+        else:
+            run_dir = _run_link(utils.JobPaths(self.folder, job_id=own_id))
+        signal = HpcdlJobEnvironment.USR_SIG
+        return Request(command=command, run_dir=str(run_dir), requeue=True, signal=signal, **fields)
+
+
+def _prepared_array(request: "Request", job_ids: list[str]) -> "Prepared":
+    """Its runs are named by their job ids, unless the user gave a name."""
+    from msgspec.structs import replace
+
+    from hpcdl.queueing.prepare import prepare
+    from hpcdl.schedulers.registry import scheduler_named
+
+    prepared, jobs = prepare(request), []
+    for job, job_id in zip(prepared.jobs, job_ids, strict=True):
+        own = job.request
+        if not own.throttle and not scheduler_named(job.site.scheduler).has_queue:
+            own = replace(own, throttle=len(job_ids))  # all at once, as in submitit's own executor
+        name = job_id if job_id.partition("_")[0] == prepared.name else job.name
+        jobs.append(replace(job, name=name, request=own))
+    return replace(prepared, jobs=jobs)
 
 
 class HpcdlJobEnvironment(job_environment.JobEnvironment):
@@ -157,18 +211,51 @@ class HpcdlJobEnvironment(job_environment.JobEnvironment):
     }
 
     @property
+    def array_job_id(self) -> str | None:
+        return self.raw_job_id.rpartition("_")[0] or None
+
+    @property
+    def array_task_id(self) -> str | None:
+        return self.raw_job_id.partition("_")[2] or None
+
+    @property
     def hostnames(self) -> list[str]:
-        hostfile = _run_of(self.paths).hostfile(self.num_tasks)
+        hostfile = RunDir(Path(os.environ["HPCDL_RUN_DIR"])).hostfile(self.num_tasks)
         return list(dict.fromkeys(hostfile.read_text().split()))
 
     def _requeue(self, countdown: int) -> None:
         sys.exit(EXIT_CONTINUE)
 
 
-def run_task(folder: str, streams: str) -> None:
+def _adapt_torch_helper() -> None:
+    """`export` refuses variables that are set. They must stay: other code reads them without it."""
+    helper = helpers.TorchDistributedEnvironment
+    export, granted = helper.export, os.environ.get("CUDA_VISIBLE_DEVICES")
+    address = os.environ.get("MASTER_ADDR")
+
+    def export_in_job(
+        self: helpers.TorchDistributedEnvironment,
+        set_cuda_visible_devices: bool = True,
+        overwrite: bool = False,
+    ) -> helpers.TorchDistributedEnvironment:
+        if address and self.master_addr == HpcdlJobEnvironment().hostnames[0]:
+            self.master_addr = address  # the nodes may not know each other by name
+        export(self, set_cuda_visible_devices, overwrite=True)
+        if set_cuda_visible_devices and granted is not None:  # GPU 0 may be another job's
+            gpus = granted.split(",")
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus[self.local_rank % len(gpus)]
+        return self
+
+    helper.export = export_in_job  # type: ignore[method-assign]
+
+
+def run_task(folder: str, streams: str, array_index: str | None = None) -> None:
     """Runs in each rank. submitit reads the logs from files of its own naming."""
     from submitit.core.submission import process_job
 
+    if array_index is not None:
+        os.environ[_JOB_ID] += f"_{array_index}"
+    _adapt_torch_helper()
     paths = utils.JobPaths(folder, os.environ[_JOB_ID], int(os.environ["RANK"]))
     for descriptor, path in (
         (1, paths.stdout),

@@ -23,9 +23,9 @@ from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import require_scheduler
 
 
-def submit(request: Request) -> tuple[RunDir, list[RunDir]]:
+def submit(request: Request, prepared: Prepared | None = None) -> tuple[RunDir, list[RunDir]]:
     """Returns the run's folder and its runs: the same one, unless it is a sweep."""
-    prepared = prepare(request)
+    prepared = prepared or prepare(request)
     first = prepared.jobs[0]
     check_can_queue(first)
     preflight.check_trainer(prepared.jobs)

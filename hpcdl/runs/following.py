@@ -3,7 +3,7 @@
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from itertools import islice
@@ -23,10 +23,15 @@ TEST_PHASES = ("test", "val", "valid", "validation", "eval", "evaluation")
 
 
 class MetricsCursor:
-    """Hands out each record once, in the order written."""
+    """Hands out each record once, in the order written. It can follow other JSON Lines too."""
 
-    def __init__(self, run: RunDir) -> None:
-        self._run = run
+    def __init__(
+        self,
+        run: RunDir,
+        path: Path | None = None,
+        parse: Callable[[Iterable[bytes]], Iterator[Record]] = parse,
+    ) -> None:
+        self._run, self._path, self._parse = run, path or run.metrics_file, parse
         self._inode = 0
         self._first_bytes = self._last_bytes = b""
         self.position = 0
@@ -38,9 +43,13 @@ class MetricsCursor:
         """Tells what has been read from another file's content of the same length."""
         return f"{self.position}.{zlib.crc32(self._first_bytes + self._last_bytes)}"
 
+    @property
+    def fraction_read(self) -> float:
+        return self.position / max(self.size, self.position + 1) if self.has_more else 1.0
+
     def was_rewritten(self) -> bool:
         """A file that is written afresh may keep its inode, and soon be as long as before."""
-        with _opened(self._run, self._run.metrics_file) as (file, inode, _):
+        with _opened(self._run, self._path) as (file, inode, _):
             first = file.read(len(self._first_bytes))
             file.seek(self.position - len(self._last_bytes))
             found = inode, first, file.read(len(self._last_bytes))
@@ -48,18 +57,18 @@ class MetricsCursor:
 
     def read(self) -> list[Record]:
         """The next READ_BYTES. A half-written last line is left for a later call."""
-        with _opened(self._run, self._run.metrics_file) as (file, self._inode, self.size):
+        with _opened(self._run, self._path) as (file, self._inode, self.size):
             file.seek(self.position)
             block = file.read(READ_BYTES)
         self.has_more = len(block) == READ_BYTES
         *lines, rest = block.split(b"\n")
-        if (self.has_more and not lines) or any(parse([rest])):
+        if (self.has_more and not lines) or any(self._parse([rest])):
             lines, rest = [*lines, rest], b""
         taken = block[: len(block) - len(rest)]
         self.position += len(taken)
         self._first_bytes += taken[: _COMPARED_BYTES - len(self._first_bytes)]
         self._last_bytes = (self._last_bytes + taken[-_COMPARED_BYTES:])[-_COMPARED_BYTES:]
-        return list(parse(lines))
+        return list(self._parse(lines))
 
 
 def recent_records(run: RunDir) -> list[Record]:

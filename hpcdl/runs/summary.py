@@ -15,6 +15,8 @@ from hpcdl.base.secrets import shown_command, shown_value, without_passwords
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, typed, write_json
 
+ARRAY_INDEX = "array_index"  # the one swept key of a submitit array, whose runs are NAME_0, NAME_1
+
 
 class RequestSummary(Struct):
     after: list[str] = []
@@ -54,6 +56,8 @@ class Summary(Struct, kw_only=True):
 
 def sweep_name(run_name: str, point: Mapping[str, str]) -> str:
     """A sweep's runs are named after it, and their values."""
+    if list(point) == [ARRAY_INDEX] and run_name.endswith(suffix := f"_{point[ARRAY_INDEX]}"):
+        return run_name.removesuffix(suffix)
     return run_name.removesuffix("".join(f" {key}={value}" for key, value in point.items()))
 
 

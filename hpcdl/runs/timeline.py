@@ -45,11 +45,8 @@ class Timeline:
 
     def place(self, record: dict[str, Any]) -> int:
         """Move the record to its iteration on the curve, and return its stretch."""
-        step, attempt, keys = (
-            record["iteration"],
-            record.get("attempt"),
-            (phase_of(record), *record),
-        )
+        step, attempt = record["iteration"], record.get("attempt")
+        keys = phase_of(record), *record
         if (count := self._by_keys.get(keys)) is None:
             count = self._by_keys[keys] = self._count_for(record)
         if step > count.last and attempt == count.attempt:

@@ -70,7 +70,7 @@ def test_nan_and_then_missing_rank_last_whatever_the_goal(goal, order):
 
 def test_a_metric_logged_long_ago_is_found():
     run = make_run("a")
-    add(run, 1, **{"größe": 3, "BLEU": 0.25})
+    add(run, 1, größe=3, BLEU=0.25)
     add_steps(run, range(2, 12_000))
     append(run, '{"iteration": 12000, "phase": "train", "BLEU": 0.9')
     for name, value in (("größe", 3), ("BLEU", 0.25)):

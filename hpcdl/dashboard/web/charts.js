@@ -15,12 +15,14 @@ const PLOT_CONFIG = {
   responsive: true,
   displaylogo: false,
   showTips: false,
-  modeBarButtons: [["toImage", "zoom2d", "pan2d", "autoScale2d"]],
-  toImageButtonOptions: { format: "svg", width: 720, height: 420 },
+  modeBarButtons: [[
+    { name: "save", title: "Save as SVG", icon: Plotly.Icons.camera, click: saveChart },
+    "zoom2d", "pan2d", "autoScale2d",
+  ]],
 };
-const charts = new Map();
 
 const curveKey = (curve) => `${curve.phase}/${curve.metric}`;
+const chartTitle = (key) => TITLES.get(key) ?? key.replace("/", ": ");
 
 // Plotly reads some tags in a label.
 const asPlainLabel = (text) =>
@@ -38,39 +40,65 @@ function smoothed(values, weight) {
   });
 }
 
+// What was logged, whatever is drawn. The nearest point may not be at the tooltip's own iteration.
+function tooltips(curve, drawn) {
+  const short = (value) => Number(value?.toPrecision(5));
+  return curve.value.map((value, index) => {
+    const at = curve.iteration[index];
+    const logged = curve.width && index < curve.value.length - 1
+      ? `mean ${short(value)} near ${at}, from ${short(curve.low[index])} to ${short(curve.high[index])}`
+      : `${short(value)} at ${at}`;
+    return short(drawn[index]) === short(value) ? logged : `${logged} (smoothed ${short(drawn[index])})`;
+  });
+}
+
+// Crosses along the top, on an axis of their own, since NaN has no height.
+function notFiniteTrace(run, places, options) {
+  return {
+    x: places[options.axis],
+    y: places.iteration.map(() => 0.97),
+    yaxis: "y2",
+    mode: "markers",
+    marker: { symbol: "x", size: 8, color: run.colour },
+    showlegend: false,
+    text: asPlainLabel(run.label),
+    customdata: places.iteration,
+    hovertemplate: "%{text} : NaN or infinite at %{customdata}<extra></extra>",
+  };
+}
+
+const backdrop = (x, y, style) => ({ x, y, mode: "lines", hoverinfo: "skip", showlegend: false, line: { width: 0 }, ...style });
+const bandTraces = (x, { low, high }, colour) => [backdrop(x, low), backdrop(x, high, { fill: "tonexty", fillcolor: `${colour}26` })];
+
 function tracesOf(run, curve, options) {
   const x = curve[options.axis];
   const isSparse = x.length <= MARKED_POINTS;
-  const isNoisy = curve.phase === "train" && curve.metric !== "lr" && !isSparse;
+  const isNoisy = curve.phase === "train" && !/^(lr|learning_rate|epoch)$/.test(curve.metric) && !isSparse;
   const weight = isNoisy ? options.smoothing : 0;
-  const backdrop = { x, mode: "lines", hoverinfo: "skip", line: { width: 0 } };
   const traces = [];
-  if (curve.low) {
-    const band = { fill: "tonexty", fillcolor: `${run.colour}26` };
-    traces.push({ ...backdrop, y: curve.low }, { ...backdrop, y: curve.high, ...band });
-  } else if (weight) {
-    traces.push({ ...backdrop, y: curve.value, line: { width: 1, color: `${run.colour}40` } });
-  }
+  if (curve.low) traces.push(...bandTraces(x, curve, run.colour));
+  else if (weight) traces.push(backdrop(x, curve.value, { line: { width: 1, color: `${run.colour}40` } }));
+  if (curve.not_finite) traces.push(notFiniteTrace(run, curve.not_finite, options));
+  const y = weight ? smoothed(curve.value, weight) : curve.value;
   traces.push({
     x,
-    y: weight ? smoothed(curve.value, weight) : curve.value,
+    y,
     name: asPlainLabel(run.label),
     mode: isSparse ? "lines+markers" : "lines",
     line: { width: 1.8, color: run.colour },
     marker: { size: 4 },
-    yhoverformat: ".5~g",
+    customdata: tooltips(curve, y),
+    hovertemplate: "%{customdata}",
   });
   return traces;
 }
 
-function layoutOf(key, options) {
+function layoutOf(unit, isLogarithmic) {
   const style = getComputedStyle(document.body);
   const colour = (name) => style.getPropertyValue(name).trim();
   const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true };
-  const isLogarithmic = options.logarithmic && /loss|\/lr$/.test(key);
-  const unit = options.axis === "seconds" ? "running time, s" : "iteration";
   return {
-    uirevision: `${options.axis} ${isLogarithmic}`, // new points keep the reader's zoom
+    uirevision: `${unit} ${isLogarithmic}`, // new points keep the reader's zoom
     margin: { l: 48, r: 12, t: 10, b: 38 },
     font: { family: style.fontFamily, size: 11, color: colour("--faint") },
     paper_bgcolor: colour("--card"),
@@ -80,36 +108,75 @@ function layoutOf(key, options) {
     hoverlabel: { namelength: 48, bgcolor: colour("--card"), font: { color: colour("--ink") } },
     xaxis: { ...axis, type: "linear", title: { text: unit, standoff: 6 } },
     yaxis: { ...axis, type: isLogarithmic ? "log" : "linear", exponentformat: "e", minorloglabels: "complete" },
+    yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
 }
 
-function chartKeys(runs, options) {
+// A saved chart stands alone, on white: it needs the title and legend that the page gives it.
+function saveChart(plot) {
+  const layout = structuredClone(plot.layout);
+  const [title, note] = [...plot.previousSibling.children].map((node) => node.textContent);
+  Object.assign(layout, {
+    title: { text: asPlainLabel(title), subtitle: { text: note } },
+    showlegend: true,
+    margin: { l: 60, r: 20, t: 70, b: 50 },
+    font: { ...layout.font, size: 12, color: "#1c2330" },
+    paper_bgcolor: "#fff",
+    plot_bgcolor: "#fff",
+  });
+  layout.xaxis.gridcolor = layout.yaxis.gridcolor = "#e3e6eb";
+  const filename = plot.dataset.key.replace(/[^\w.-]+/g, "-");
+  Plotly.downloadImage({ data: plot.data, layout }, { format: "svg", width: 900, height: 460, filename });
+}
+
+// What the runs are ranked by comes first.
+function chartKeys(runs) {
   const present = new Set(runs.flatMap((run) => run.curves.map(curveKey)));
-  const keys = [...new Set([...TITLES.keys(), ...present])].filter((key) => present.has(key));
-  return options.everything ? keys : keys.slice(0, CHARTS_AT_FIRST);
+  const wanted = [...runs.map((run) => run.row.metric), ...TITLES.keys(), ...present];
+  return [...new Set(wanted)].filter((key) => present.has(key));
 }
 
 function drawCharts(runs, options) {
-  const keys = chartKeys(runs, options);
-  for (const [key, card] of charts) {
-    if (keys.includes(key)) continue;
-    Plotly.purge(card.lastChild);
-    card.remove();
-    charts.delete(key);
+  const all = chartKeys(runs);
+  const keys = options.everything ? all : all.slice(0, CHARTS_AT_FIRST);
+  const leftOut = Math.max(0, ...runs.map((run) => run.left_out ?? 0));
+  setText("chart-count", keys.length < all.length ? `(${keys.length} of ${all.length} shown)` : "");
+  setText("more-charts", keys.length < all.length ? `Show ${counted(all.length - keys.length, "more chart")}` : "");
+  setText("left-out", leftOut ? `Only in the CSV: ${counted(leftOut, "more metric")}.` : "");
+  drawCards("charts", keys.map((key) => metricChart(runs, key, options)));
+}
+
+function metricChart(runs, key, options) {
+  const drawn = runs.flatMap((run) =>
+    run.curves.filter((curve) => curveKey(curve) === key).map((curve) => ({ run, curve })));
+  const gaps = drawn.reduce((sum, { curve }) => sum + (curve.not_finite?.count ?? 0), 0);
+  const unit = options.axis === "seconds" ? "running time, s" : "iteration";
+  return {
+    key,
+    title: chartTitle(key),
+    note: gaps ? `\u00d7 ${gaps.toLocaleString("en")} NaN or infinite` : "",
+    traces: drawn.flatMap(({ run, curve }) => tracesOf(run, curve, options)),
+    layout: layoutOf(unit, options.logarithmic && /loss|\b(lr|learning_rate)$/i.test(key)),
+  };
+}
+
+// All the cards are placed before any is drawn, because a plot takes its size from its card.
+function drawCards(id, charts) {
+  const plots = new Map([...byId(id).querySelectorAll(".plot")].map((plot) => [plot.dataset.key, plot]));
+  for (const [key, plot] of plots) {
+    if (charts.some((chart) => chart.key === key)) continue;
+    Plotly.purge(plot);
+    plot.parentNode.remove();
   }
-  keys.forEach((key, index) => {
-    if (!charts.has(key)) {
-      const title = element("h2", {}, TITLES.get(key) ?? key.replace("/", ": "));
-      const plot = element("div", { className: "plot" });
-      plot.dataset.key = key;
-      charts.set(key, byId("charts").appendChild(element("section", { className: "card" }, title, plot)));
+  charts.forEach(({ key, title, note, legend = [] }, index) => {
+    if (!plots.has(key)) {
+      plots.set(key, keyed(key, element("div", { className: "plot" })));
+      byId(id).append(element("section", { className: "card" }, element("header", {}), plots.get(key), element("footer", {})));
     }
-    charts.get(key).style.order = index;
+    const card = plots.get(key).parentNode;
+    card.style.order = index;
+    patchChildren(card.firstChild, [element("h2", {}, title), element("small", {}, note)]);
+    patchChildren(card.lastChild, legend);
   });
-  for (const key of keys) {
-    const traces = runs.flatMap((run) =>
-      run.curves.filter((curve) => curveKey(curve) === key).flatMap((curve) => tracesOf(run, curve, options)),
-    );
-    Plotly.react(charts.get(key).lastChild, traces, layoutOf(key, options), PLOT_CONFIG);
-  }
+  for (const { key, traces, layout } of charts) Plotly.react(plots.get(key), traces, layout, PLOT_CONFIG);
 }

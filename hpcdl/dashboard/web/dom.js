@@ -9,15 +9,65 @@ function element(tag, properties, ...children) {
   return node;
 }
 
-// An unchanged node is left alone, so that text can be selected while the page is live.
-function fill(id, children) {
-  const node = byId(id);
-  children.forEach((child, index) => {
-    const old = node.children[index];
-    if (!old) node.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
+function keyed(key, node) {
+  node.dataset.key = key;
+  return node;
+}
+
+function acting(node, action, id) {
+  Object.assign(node.dataset, { action, id });
+  return node;
+}
+
+// Nodes are changed in place and never replaced, so that focus, a selection and a click that has
+// begun all outlast a refresh. Children are matched by their keys, or else by their places.
+const fill = (id, children) => patchChildren(byId(id), children);
+
+function patchChildren(parent, children) {
+  const keyOf = (node, index) => `${node.nodeName} ${node.dataset?.key === undefined ? index : `key ${node.dataset.key}`}`;
+  const unused = new Map([...parent.childNodes].map((node, index) => [keyOf(node, index), node]));
+  const nodes = children.map((child, index) => {
+    const old = unused.get(keyOf(child, index));
+    unused.delete(keyOf(child, index));
+    return old ? patch(old, child) : child;
   });
-  while (node.children.length > children.length) node.lastElementChild.remove();
+  for (const node of unused.values()) node.remove();
+  // Moving a node takes its focus away, so the others move around the one that has it.
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next || node.contains(document.activeElement)) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function patch(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  if (old.type === "checkbox") old.checked = fresh.checked;
+  patchChildren(old, [...fresh.childNodes]);
+  return old;
+}
+
+const problems = new Map();
+
+function complain(topic, message) {
+  if (message) problems.set(topic, message);
+  else problems.delete(topic);
+  byId("notice").hidden = !problems.size;
+  setText("notice", [...new Set(problems.values())].join(" "));
+}
+
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const stateLabel = (state) => element("span", { className: `state ${state}` }, state);
+
+function swatch(colour) {
+  const node = element("span", { className: "swatch" });
+  node.style.background = colour;
+  return node;
 }
 
 function setText(id, text) {
@@ -33,6 +83,11 @@ function formatNumber(value) {
   if (value === null) return "NaN";
   const size = Math.abs(value);
   return size >= 1000 && size < 1e9 ? Math.round(value).toLocaleString("en") : value.toPrecision(4);
+}
+
+function formatAge(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
 }
 
 function formatMoment(seconds) {
