@@ -43,6 +43,7 @@ class Board:
         self._entries: dict[str, _Entry] = {}
         self._revision = 0
         self._refreshed_at = 0.0
+        self.looked_at = -math.inf  # the rows hold all that happened before this
         self._standings = Standings()
         self._next_refresh = self._asked_at = -math.inf
         self._refreshing, self._reading = threading.Lock(), threading.Lock()
@@ -56,6 +57,7 @@ class Board:
                 if (started := self._clock()) >= self._next_refresh:
                     self._refresh(started)
                     self._refreshed_at = now = self._clock()
+                    self.looked_at = started
                     took = now - started if self._revision > 1 else 0.0  # the first reads all
                     period = min(took / _BUSY_SHARE, _SLOWEST_REFRESH_SECONDS)
                     self._next_refresh = started + max(REFRESH_SECONDS, period)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from flask import request
 from waitress.server import create_server
 
 from hpcdl.base.errors import InputError
@@ -25,7 +26,8 @@ from hpcdl.runs.directory import RunDir
 
 DEFAULT_PORT = 8080
 _PORTS_TRIED = 100
-_LAST_LOOK_SECONDS = 3.0  # two of the page's rounds
+_LAST_LOOK_SECONDS = 2.0  # for the page's other loops, which fetch the curves and the log
+_GONE_SECONDS = 20.0  # of silence from a page that did not say that it was hidden
 
 
 class Dashboard:
@@ -40,8 +42,9 @@ class Dashboard:
     ) -> None:
         token = secrets.token_urlsafe(24)
         sockets = _listen_on_free_port() if port is None else _listen_on(port)
-        app = make_app(Board(find), live_page(selected), token)
-        app.teardown_request(self._note_visit)
+        self._board = Board(find)
+        app = make_app(self._board, live_page(selected), token)
+        app.before_request(self._note_visit)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a short queue is no news
         self._server = create_server(
             app, sockets=sockets, threads=4, max_request_body_size=1 << 16, ident="hpcdl"
@@ -63,8 +66,18 @@ class Dashboard:
             f"through one):\n  ssh -N -L {self.port}:127.0.0.1:{self.port} {shlex.quote(host)}"
         )
 
-    def _note_visit(self, _: BaseException | None) -> None:
-        self.visited_at = time.monotonic()
+    def wait_for_last_look(self) -> None:
+        """So that a visible page shows how the run ended, however slow its connection."""
+        ended = time.monotonic()
+        while time.monotonic() - self.visited_at < _GONE_SECONDS:
+            if self._board.looked_at >= ended or time.monotonic() - ended > _GONE_SECONDS:
+                time.sleep(_LAST_LOOK_SECONDS)
+                return
+            time.sleep(0.1)
+
+    def _note_visit(self) -> None:
+        if request.endpoint == "rows":
+            self.visited_at = -math.inf if "leaving" in request.args else time.monotonic()
 
 
 @contextmanager
@@ -74,8 +87,7 @@ def beside(run: RunDir) -> Iterator[None]:
     threading.Thread(target=dashboard.serve, name="dashboard", daemon=True).start()
     note_address(f"Dashboard: {dashboard.url}\n{dashboard.tunnel_advice()}")
     yield
-    if time.monotonic() - dashboard.visited_at < _LAST_LOOK_SECONDS:
-        time.sleep(_LAST_LOOK_SECONDS)  # so that an open page shows how the run ended
+    dashboard.wait_for_last_look()
 
 
 def _listen_on_free_port() -> list[socket.socket]:

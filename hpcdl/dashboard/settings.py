@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.base.secrets import shown_command, without_passwords
+from hpcdl.base.secrets import looks_secret, shown_command, without_passwords
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.summary import Summary
 
@@ -20,6 +20,9 @@ _LONGEST_SETTING = 1000
 _KEY = os.urandom(32)  # never stored, so that nobody can try guesses against a mark
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]{0,39}|-[A-Za-z]")
 _ASSIGNMENT = re.compile(rf"({_OPTION.pattern}|\+{{0,2}}[a-z][a-z0-9_.]{{0,39}})=([^=].*)", re.S)
+_NUMBER = re.compile(
+    r"-?[0-9]{0,5}(\.[0-9]{1,8})?(?<=[0-9])([eE][-+]?[0-9]{1,2})?|[Tt]rue|[Ff]alse"
+)
 # Of the request's texts, these are shown. Any other may be a secret.
 _SHOWN_TEXTS = {
     *("solver", "gpu", "gpu_type", "mem", "time", "time_min", "hostfile", "scheduler", "site"),
@@ -66,8 +69,9 @@ def _recorded(record: dict[str, Any], swept: Mapping[str, str]) -> Iterator[tupl
             yield f"{phase} data", plan.get("data")
     if not training:
         for name, words in _arguments(request.get("command") or record.get("command", [])).items():
-            is_public = not words or (len(words) == 1 and words[0] in swept.values())
-            yield name, ("".join(words) or "given") if is_public else _hidden(words)
+            is_plain = all(map(_NUMBER.fullmatch, words)) and not looks_secret(name.rstrip("="), "")
+            is_public = is_plain or not words or (len(words) == 1 and words[0] in swept.values())
+            yield name, (" ".join(words) or "given") if is_public else _hidden(words)
     for name, value in request.get("env", {}).items():
         if value not in swept.values() or not name.startswith("HPCDL_SWEEP_"):
             yield f"${name}", _hidden(value)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from hpcdl.runs import leases, submissions
+from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
 
@@ -13,13 +13,15 @@ STEP = (
 )
 
 
-def make_run(folder, *, name=None, state="completed", solver=None, site=None, deadline=None):
+def make_run(
+    folder, *, name=None, state="completed", solver=None, site=None, deadline=None, **record
+):
     """A running one is held by this process; a pending one has a job that never started."""
     run = RunDir(Path("runs", folder).resolve())
     run.logs.mkdir(parents=True)
     site = site or {"scheduler": "local"}
     training = {"solver": solver or {"max_iter": 100}}
-    run.write_record({"name": name or folder, "site": site, "training": training})
+    run.write_record({"name": name or folder, "site": site, "training": training} | record)
     if state == "pending":
         submission = submissions.Submission(scheduler=site["scheduler"], job_id=folder)
         submissions.write_submission(run, submission)
@@ -28,6 +30,22 @@ def make_run(folder, *, name=None, state="completed", solver=None, site=None, de
     if state != "running":
         end_run(run, state)
     return run
+
+
+def make_sweep(name, points, states=(), **request):
+    """`states` has those of the runs that did not complete, by their places."""
+    runs = [
+        make_run(
+            f"{name}/{place + 1:02}",
+            name=" ".join([name, *(f"{key}={value}" for key, value in point.items())]),
+            state=dict(states).get(place, "completed"),
+            sweep=point,
+            request=request,
+        )
+        for place, point in enumerate(points)
+    ]
+    catalog.write_sweep(RunDir(runs[0].path.parent), runs)
+    return runs
 
 
 def end_run(run, state="completed", **fields):
@@ -43,6 +61,12 @@ def add(run, iteration, phase="train", attempt=1, **values):
 def add_steps(run, iterations, loss=lambda iteration: 1 / iteration):
     with run.metrics_file.open("a") as file:
         file.writelines(STEP % (number, loss(number), number) for number in iterations)
+
+
+def add_usage(run, time, seconds=2, attempt=1, node="node1", **values):
+    sample = {"time": time, "attempt": attempt, "node": node, "seconds": seconds, **values}
+    with (run.path / "usage.jsonl").open("a") as file:
+        print(json.dumps(sample), file=file)
 
 
 def append(run, text):

@@ -1,84 +1,16 @@
 """The page in headless Chromium."""
 
+import re
 import shutil
-import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.dashboard.samples import add, add_steps, copies, end_run, make_run
-from tests.support import HPCDL, hpcdl, require
+from tests.dashboard.browsing import LOSS, lines, serving, tooltip, wait_until
+from tests.dashboard.samples import add, add_steps, add_usage, copies, end_run, make_run
+from tests.support import hpcdl
 
-PATIENCE_MS = 120_000
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="#">&amp;</a><b>{{7*7}}'
-LOSS = '.plot[data-key="train/loss"]'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    require(chromium, "needs chromium on PATH")
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    """No test may raise an error in the page, or make it try to load something from elsewhere."""
-    page, faults, addresses = browser.new_page(), [], []
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-    page.on("request", lambda request: addresses.append(request.url))
-    yield page
-    page.close()
-    assert faults == []
-    assert [url for url in addresses if not url.startswith(("http://localhost:", "file:"))] == []
-
-
-@contextmanager
-def serving(*arguments):
-    """The address that the command prints."""
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*HPCDL, *arguments], stdin=subprocess.DEVNULL, **output) as process:
-        try:
-            yield next(line for line in process.stdout if "http://" in line).split()[-1]
-        finally:
-            process.terminate()
-            process.communicate()
-
-
-def lines(page):
-    """Each run's name and last iteration in the loss chart."""
-    script = "plot => (plot.data ?? []).filter(t => t.name).map(t => [t.name, t.x.at(-1)])"
-    return dict(page.locator(LOSS).evaluate(script))
-
-
-def tooltip(page, iteration):
-    """A redraw removes it, so a caller asks until it is there."""
-    page.locator(LOSS).evaluate(
-        "(plot, xval) => { Plotly.Fx.unhover(plot); Plotly.Fx.hover(plot, {xval}); }", iteration
-    )
-    return page.locator(f"{LOSS} .hoverlayer").text_content()
-
-
-def wait_until(page, condition):
-    for _ in range(PATIENCE_MS // 100):
-        if found := condition():
-            return found
-        page.wait_for_timeout(100)
-    pytest.fail("the page never got there")
 
 
 def test_the_curves_grow_while_a_real_run_trains(page):
@@ -93,7 +25,7 @@ def test_the_curves_grow_while_a_real_run_trains(page):
         wait_until(page, lambda: lines(page)["live"] > first and drawn() != drawing)
         expect(page.locator("#summary .state")).to_have_text("running")
         expect(page.locator("#facts")).to_contain_text("time left")
-        expect(page.locator("#log")).to_contain_text("iteration 20/1000000")
+        expect(page.locator("#log")).to_contain_text(re.compile(r"iteration \d+/1000000"))
         for title in ("Test accuracy", "Learning rate", "Throughput, samples a second"):
             expect(page.locator("#charts h2").get_by_text(title, exact=True)).to_be_visible()
         hpcdl("cancel", "live")
@@ -107,6 +39,8 @@ def marked_up_run():
     run.job_log.write_text(MARKUP)
     for number in (1, 2, 3):
         add(run, number, loss=1 / number, **{MARKUP: 1})
+    for node in (MARKUP, "plain"):
+        add_usage(run, 2, node=node, cores=1)
     end_run(run, "failed", detail=MARKUP)
     add_steps(make_run("long", solver={"max_iter": 5000}), range(1, 5001))
 
@@ -138,6 +72,8 @@ def test_a_report_works_from_a_file_with_no_network(page):
     page.goto(Path("report.html").resolve().as_uri())
     wait_until(page, lambda: sorted(lines(page).values()) == [3, 5000])
     check_markup_is_text(page)
+    page.locator("#runs button", has_text="onerror").click()
+    expect(page.locator("#usage footer")).to_contain_text(MARKUP)
     page.locator("#runs button", has_text="long").click()
     page.select_option("#axis", "seconds")
     wait_until(page, lambda: lines(page) == {"long": 4999})

@@ -72,3 +72,15 @@ def test_mistakes_get_one_message(monkeypatch, capsys):
         report(["a"], tensorboard=Path("events"))
     report(["a"], Path("empty.csv"))
     assert "no metrics" in capsys.readouterr().err
+
+
+def test_two_records_for_one_iteration_both_reach_the_csv_tensorboard_and_status():
+    run = make_run("a")
+    for number in range(22):
+        add(run, number, loss=1.5)
+        add(run, number, grad_norm=2.5)
+    report(["a"], Path("m.csv"), tensorboard=Path("events"))
+    assert len(table("m.csv")) == 44
+    events = EventAccumulator("events/a").Reload()
+    assert [len(events.Scalars(f"train/{name}")) for name in ("loss", "grad_norm")] == [22, 22]
+    assert "loss 1.5, grad_norm 2.5" in hpcdl("status", "a").stdout

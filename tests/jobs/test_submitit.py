@@ -81,4 +81,4 @@ def test_a_long_array_is_split_and_one_job_is_cancelled_alone(monkeypatch):
     jobs[0].cancel()
     jobs[0].wait()
     assert jobs[0].state == "CANCELLED"
-    assert len(hpcdl_json("status", array_id)["runs"]) == 2
+    assert len(hpcdl_json("status", array_id)) == 2

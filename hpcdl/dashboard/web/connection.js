@@ -50,6 +50,13 @@ function loop(name, refresh, draw) {
   return own;
 }
 
+// A server that stops with its run waits for a visible page to see the end, so it is told of a hidden one.
+function noteVisibility() {
+  if (!document.hidden) return loops.forEach((each) => each.wake());
+  const query = new URLSearchParams({ token, since: revision, leaving: 1 });
+  fetch(`api/runs?${query}`, { keepalive: true }).catch(() => {});
+}
+
 // Also run by the clock: a request that hangs never comes back to say so.
 function drawConnection() {
   const since = (moment) => (Date.now() - moment) / 1000;

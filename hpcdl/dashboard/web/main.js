@@ -4,6 +4,7 @@ const loaded = new Map(); // id -> {version, read, curves, left_out, usage, deta
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 let revision = 0;
 let drawn = "";
+let fetched = "";
 
 function overlaidRuns() {
   const some = overlaidRows();
@@ -16,10 +17,10 @@ function overlaidRuns() {
 
 function draw() {
   if (!revision) return;
-  const wanted = () => `${[...colours.keys()]} ${detailedId()}`;
-  const before = wanted();
   settleSelection();
-  if (wanted() !== before) wakeRunLoops();
+  const wanted = `${[...colours.keys()]} ${detailedId()}`;
+  if (wanted !== fetched) wakeRunLoops();
+  fetched = wanted;
   const runs = overlaidRuns();
   drawList();
   drawTable();
@@ -150,5 +151,5 @@ if (start.frozen) {
   loop("curves", refreshCurves, draw);
   loop("details", refreshDetails, draw);
   setInterval(drawConnection, ROUND_MS / 2);
-  document.addEventListener("visibilitychange", () => loops.forEach((each) => each.wake()));
+  document.addEventListener("visibilitychange", noteVisibility);
 }

@@ -47,7 +47,9 @@ function chooseBest(some) {
 function chooseAtFirst() {
   const named = start.selected.filter((id) => rows.has(id)).map((id) => rows.get(id));
   const some = start.selected.length ? named : listEntries()[0]?.members;
-  if (some?.length) chooseBest(some);
+  if (!some?.length) return;
+  if (some.length > COLOURS.length || some.some((row) => row.sweep_id)) chooseBest(some);
+  else choose(some.map((row) => row.id));
 }
 
 // Brings `colours` into line with what is asked for, and with the runs as they now are.
@@ -64,7 +66,12 @@ function settleSelection() {
   complain("unknown", unknown && `The address names ${counted(unknown, "unknown run")}: ${where}.`);
 }
 
-const overlaidRows = () => [...colours.keys()].map((id) => rows.get(id)).sort(byScore);
+// A sweep's runs with the best first, and others as they were chosen.
+function overlaidRows() {
+  const some = [...colours.keys()].map((id) => rows.get(id));
+  return some.sort(openSweeps().length ? byScore : (a, b) => asked.indexOf(a.id) - asked.indexOf(b.id));
+}
+
 const detailedId = () => (colours.has(focused) ? focused : overlaidRows()[0]?.id);
 
 function toggle(id) {
