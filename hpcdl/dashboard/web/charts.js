@@ -96,7 +96,7 @@ function tracesOf(run, curve, options) {
 function layoutOf(unit, isLogarithmic) {
   const style = getComputedStyle(document.body);
   const colour = (name) => style.getPropertyValue(name).trim();
-  const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true };
+  const axis = { gridcolor: colour("--line"), zeroline: false, ticklabelstandoff: 3, automargin: true };
   return {
     uirevision: `${unit} ${isLogarithmic}`, // new points keep the reader's zoom
     margin: { l: 48, r: 12, t: 10, b: 38 },
@@ -151,12 +151,17 @@ function metricChart(runs, key, options) {
     run.curves.filter((curve) => curveKey(curve) === key).map((curve) => ({ run, curve })));
   const gaps = drawn.reduce((sum, { curve }) => sum + (curve.not_finite?.count ?? 0), 0);
   const unit = options.axis === "seconds" ? "running time, s" : "iteration";
+  const layout = layoutOf(unit, options.logarithmic && /loss|\b(lr|learning_rate)$/i.test(key));
+  const values = new Set(drawn.flatMap(({ curve }) => curve.value));
+  const [only] = values;
+  // Plotly would show a constant 0.01 between -1 and 1.
+  if (values.size === 1 && only > 0 && layout.yaxis.type === "linear") layout.yaxis.range = [0, 2 * only];
   return {
     key,
     title: chartTitle(key),
     note: gaps ? `\u00d7 ${gaps.toLocaleString("en")} NaN or infinite` : "",
     traces: drawn.flatMap(({ run, curve }) => tracesOf(run, curve, options)),
-    layout: layoutOf(unit, options.logarithmic && /loss|\b(lr|learning_rate)$/i.test(key)),
+    layout,
   };
 }
 

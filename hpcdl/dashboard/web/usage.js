@@ -11,7 +11,7 @@ const QUANTITIES = new Map([
 ]);
 const TIME_UNITS = [["h", 3600], ["min", 60], ["s", 1]];
 
-function usageTraces(run, curve, unit, isSplit) {
+function usageTraces(run, curve, unit, isAlone) {
   const x = curve.seconds.map((seconds) => seconds / unit);
   const line = (name, y, color) => ({
     x,
@@ -21,8 +21,8 @@ function usageTraces(run, curve, unit, isSplit) {
     line: { width: 1.6, color },
     hovertemplate: "%{y}",
   });
-  if (isSplit) return curve.lines.map(({ name, value }, index) => line(name, value, COLOURS[index]));
-  return [...(curve.low ? bandTraces(x, curve, run.colour) : []), line(run.label, curve.value, run.colour)];
+  if (isAlone && curve.lines) return curve.lines.map(({ name, value }, index) => line(name, value, COLOURS[index]));
+  return [...(isAlone && curve.low ? bandTraces(x, curve, run.colour) : []), line(run.label, curve.value, run.colour)];
 }
 
 // One run has a line for each node or GPU, if those are few. Otherwise each run has one line.
@@ -40,7 +40,7 @@ function usageChart(runs, [quantity, title], [unitName, unit]) {
     title,
     note: lines ? "" : notes[drawn.find(({ curve }) => curve.combined)?.curve.combined] ?? "",
     legend: (lines || []).map(({ name }, index) => element("span", {}, swatch(COLOURS[index]), name)),
-    traces: drawn.flatMap(({ run, curve }) => usageTraces(run, curve, unit, lines)),
+    traces: drawn.flatMap(({ run, curve }) => usageTraces(run, curve, unit, runs.length === 1)),
     layout,
   };
 }
