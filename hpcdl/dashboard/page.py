@@ -19,8 +19,8 @@ from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import logged_ranks
 from hpcdl.runs.summary import summary_or_blank
 
-_SCRIPTS = ("dom.js", "runs.js", "selection.js", "charts.js", "usage.js", "lists.js")
-_SCRIPTS += ("details.js", "connection.js", "main.js")
+_SCRIPTS = ["dom.js", "runs.js", "selection.js", "charts.js", "usage.js", "lists.js"]
+_SCRIPTS += ["details.js", "connection.js", "main.js"]
 WHOLE_RUNS_OF_A_SWEEP = 100  # in a report: the best. The others have only their rows
 _RANK_LOGS, _RANK_LOG_BYTES = 8, 8 << 10  # in a report, beside the failed rank's
 

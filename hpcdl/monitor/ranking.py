@@ -8,6 +8,7 @@ import heapq
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -138,6 +139,7 @@ def default_metric(logged: Collection[Metric]) -> Metric:
     return min(logged, key=order)
 
 
+@lru_cache(1024)
 def goal_of(name: str) -> str | None:
     """None if the name does not tell."""
     words = " ".join(_words(name))
@@ -171,6 +173,7 @@ def _words(name: str) -> list[str]:
     return ["accuracy" if word == "acc" else word for word in re.findall(r"[^\W_]+", name.lower())]
 
 
+@lru_cache(1024)
 def _stem(name: str) -> tuple[str, str]:
     """The phase that a name speaks of, if any, and the rest of it."""
     words = _words(name)

@@ -162,8 +162,10 @@ def _opened(run: RunDir, path: Path) -> Iterator[tuple[BinaryIO, int, int]]:
     """The file, its inode and its size. Anything but a plain file of the run's reads as empty."""
     descriptor = None
     with suppress(OSError):  # opened anew each time, so that NFS shows what was added
-        if os.path.isfile(path) and is_inside(run, path):
-            descriptor = os.open(os.path.realpath(path), os.O_RDONLY | os.O_NOFOLLOW)
+        is_direct = path.parent == run.path and not os.path.islink(path)  # spares many lookups
+        if os.path.isfile(path) and (is_direct or is_inside(run, path)):
+            real = path if is_direct else os.path.realpath(path)
+            descriptor = os.open(real, os.O_RDONLY | os.O_NOFOLLOW)
     if descriptor is None:
         yield BytesIO(), 0, 0
         return

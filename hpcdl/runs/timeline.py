@@ -31,6 +31,7 @@ class _Count:
     shift: int
     stride: int = 1
     epoch_end: float = math.inf  # the count at which it last started again
+    late: tuple[int, int] | None = None  # a step that was out of order, and the one before it
     stretches: list[int] = field(default_factory=list)
 
 
@@ -49,6 +50,10 @@ class Timeline:
         keys = phase_of(record), *record
         if (count := self._by_keys.get(keys)) is None:
             count = self._by_keys[keys] = self._count_for(record)
+        if late := count.late:
+            count.late = None
+            if late[0] < step <= late[1]:  # not late after all: the script loaded a checkpoint
+                self._undo(count.stretches[:-1], late[0] + count.shift)
         if step > count.last and attempt == count.attempt:
             count.stride = step - count.last
         elif count.stretches:
@@ -90,13 +95,22 @@ class Timeline:
             count.epoch_end = count.last
             if record["phase"] == "train":
                 self._training = count
+        elif step < count.last and attempt is not None and not is_new_attempt:
+            count.late = step, count.last
+            self._add_stretch(count)
         if is_new_attempt or (attempt is None and step < count.last):
             self._begin_stretch(count, step)
 
     def _begin_stretch(self, count: _Count, step: int) -> None:
-        for stretch in reversed(count.stretches):
-            if self.undone_from[stretch] <= step + count.shift:
+        self._undo(count.stretches, step + count.shift)
+        self._add_stretch(count)
+
+    def _undo(self, stretches: list[int], iteration: int) -> None:
+        for stretch in reversed(stretches):
+            if self.undone_from[stretch] <= iteration:
                 break  # and so are all before it
-            self.undone_from[stretch] = step + count.shift
+            self.undone_from[stretch] = iteration
+
+    def _add_stretch(self, count: _Count) -> None:
         count.stretches.append(len(self.undone_from))
         self.undone_from.append(math.inf)
