@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from hpcdl.monitor.explanations import Explanation as Explanation
     from hpcdl.monitor.status import Status as Status
     from hpcdl.queueing.dry_run import dry_run as dry_run
+    from hpcdl.rank.metrics import log as log
     from hpcdl.runs.request import Request as Request
 
 # Loaded on first use: most programs need no torch, and every command must start quickly.
@@ -46,6 +47,7 @@ _MODULES = {
     "monitor.explanations": "Explanation",
     "monitor.status": "Status",
     "queueing.dry_run": "dry_run",
+    "rank.metrics": "log",
     "runs.request": "Request",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -1,8 +1,11 @@
 """A rank's environment: where the launcher and the program it starts meet."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,12 +15,15 @@ DEADLINE = "HPCDL_DEADLINE"  # Unix time at which the job is killed
 DEADLINE_FILE = "HPCDL_DEADLINE_FILE"  # FIRST:PATH, where it is kept once it has moved from FIRST
 GRACE = "HPCDL_GRACE"  # seconds before the deadline at which to stop, if the user chose them
 ATTEMPT = "HPCDL_ATTEMPT"
+REQUEUE = "HPCDL_REQUEUE"  # set if the ranks are warned of the walltime, and then continued
 ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
 GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all of them visible; 0 means the CPU
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
 SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
 LAUNCH_ID = "HPCDL_LAUNCH_ID"  # the same for all ranks that a scheduler's launcher started together
+
+EXIT_CONTINUE = 75  # EX_TEMPFAIL: stopped early with a checkpoint
 
 ENGINES = ("auto", "horovod", "torch")
 
@@ -59,6 +65,18 @@ def position_in(names: tuple[str, str, str, str]) -> Position | None:
         int(local_rank) if local_rank.isdigit() else 0,
         int(local_size) if local_size.isdigit() else 1,
     )
+
+
+def is_first_rank() -> bool:
+    """By torch's count where there is one: a script may start processes of its own."""
+    position = launched_position() or Position()
+    return (joined_rank() or position.rank) == 0
+
+
+def joined_rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    is_joined = distributed and distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_rank()) if distributed and is_joined else None
 
 
 _REREAD_SECONDS = 10.0  # every rank does, on a shared file system

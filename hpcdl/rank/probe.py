@@ -1,0 +1,38 @@
+"""The folder on the node through which a rank's Pythons tell their agent what they are doing.
+
+Every Python of a job imports this as it starts, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+
+FOLDER = "HPCDL_PROBE"
+MARKS_FILE = "marks"  # a line each: the process id, the mark, and a value
+
+PYTHON = "python"  # with its executable
+LISTENS = "listens"  # it asks `should_stop`
+STOPS = "stops"  # it was told to stop, or asked to be continued
+LOGS = "logs"  # it records its own metrics
+OPTIMIZES = "optimizes"
+JOINED = "joined"  # a process group, with its rank there if that is known
+
+_made: set[tuple[int, str]] = set()
+
+
+def path(name: str) -> str | None:
+    folder = os.environ.get(FOLDER)
+    return os.path.join(folder, name) if folder else None
+
+
+def mark(name: str, value: object = "") -> None:
+    """Only the first of each name counts."""
+    pid = os.getpid()
+    if (pid, name) in _made or not (file := path(MARKS_FILE)):
+        return
+    _made.add((pid, name))
+    try:
+        with open(file, "ab", buffering=0) as marks:
+            marks.write(os.fsencode(f"{pid} {name} {value}\n"))
+    except OSError:  # a full disk is no reason to stop the script
+        return

@@ -1,0 +1,72 @@
+"""What every Python of a rank does as it starts. It must be quick, and change no result."""
+
+from __future__ import annotations
+
+import sys
+
+from . import probe, stack_requests
+from .importing import AfterImport, StandIn, freeze_staged_code
+
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def start() -> None:
+    probe.mark(probe.PYTHON, sys.executable)
+    stack_requests.accept()
+    hooks: dict[str, Callable[[Any], None]] = {
+        # Inside a collective no signal handler runs, so the thread must be there beforehand.
+        "torch": lambda _: stack_requests.keep_answering(),
+        "torch.distributed.distributed_c10d": _watch_process_groups,
+        "torch.optim.optimizer": _watch_optimizers,
+        "horovod": _joined_by_mpi,
+        "mpi4py": _joined_by_mpi,
+        "transformers.trainer": lambda module: _attach("transformers", module),
+        "lightning.pytorch.trainer.trainer": lambda module: _attach("lightning", module),
+        "pytorch_lightning.trainer.trainer": lambda module: _attach("lightning", module),
+    }
+    freeze_staged_code()
+    sys.meta_path.insert(0, AfterImport(hooks))
+    sys.meta_path.append(StandIn())
+
+
+def _joined_by_mpi(module: Any) -> None:
+    probe.mark(probe.JOINED)
+
+
+def _watch_process_groups(module: Any) -> None:
+    import functools
+
+    original = module.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        probe.mark(probe.JOINED, module.get_rank())
+        stack_requests.keep_answering()  # a forked process has lost the thread
+        return result
+
+    module.init_process_group = init_process_group
+
+
+def _watch_optimizers(module: Any) -> None:
+    import functools
+
+    original = module.Optimizer.__init__
+
+    @functools.wraps(original)
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        probe.mark(probe.OPTIMIZES)
+        original(*args, **kwargs)
+
+    module.Optimizer.__init__ = initialize
+
+
+def _attach(integration: str, module: Any) -> None:
+    import os
+    from importlib import import_module
+
+    if os.environ.get("HPCDL_CALLBACKS") != "0":
+        import_module(f"..integrations.{integration}", __package__).attach(module.Trainer)
