@@ -46,8 +46,8 @@ def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
         where = ", or name its environment with --module, --conda or --venv"
         where = " in the job's environment" if request.has_own_environment else where
         return f"{who} failed first", f"Install {missing[1]}{where}."
-    if "training diverged" in end.detail:
-        lower = f"{resume[:-1]} --set base_lr=LOWER`"
+    if request.solver and "training diverged" in end.detail:
+        lower = f"`hpcdl resume {run} --set base_lr=LOWER`"
         return f"{who} failed first", f"{lower} goes on from the last good snapshot, if any."
     retries = "" if request.retries else " `hpcdl submit --retries N` does so unasked."
     longer = " continues it." if end.resumable else " starts it again."

@@ -44,7 +44,8 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     for name in changes.keys() - changeable:
         raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
     idle = require_idle(run)
-    if idle.state == "completed" and not changes.get("overrides"):
+    is_unfinished = idle.state != "completed"
+    if not (is_unfinished or changes.get("overrides")):
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
     job = _with_living_python(read_job(run))
     if overrides := changes.get("overrides"):
@@ -68,7 +69,8 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     script = _script(job, run)
     verify(job, script)
     waits = spares.other_waits(job, partial(waited_for, run=run))
-    job_id = hand_over(run, {run: job}, script, previous=idle.facts.submission, continues=True)
+    previous = idle.facts.submission
+    job_id = hand_over(run, {run: job}, script, previous=previous, continues=is_unfinished)
     spares.queue_spares(run, {run: job}, job_id, waits)
 
 
