@@ -96,6 +96,10 @@ class Layer(nn.Module):
         """For a layer whose tops are averages over the batch, each top as a ratio."""
         return None
 
+    def can_absorb(self, follower: "Layer") -> bool:
+        """Whether `forward(absorbed=follower)` gives the top of this sole reader of its own."""
+        return False
+
     def check_indices(self, bottom: int, blob: Tensor) -> None:
         """Refuse labels or word numbers that are out of range, before they go to a GPU."""
 

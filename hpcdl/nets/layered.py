@@ -98,7 +98,7 @@ class LayeredNet(Net):
         self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None
     ) -> dict[str, Tensor]:
         slots = self._slots(self.blob_shapes if wanted is None else wanted)
-        values = self._fill(inputs, tuple(slots.values()), step)
+        values = self._fill(inputs, tuple(slots.values()), step, fuse=wanted is not None)
         return {name: values[slot] for name, slot in slots.items()}
 
     def loss(
@@ -152,13 +152,15 @@ class LayeredNet(Net):
             name = error.args[0]
             raise InputError(f"the net has no blob '{name}'. {suggest(name, last)}") from None
 
-    def _fill(self, inputs: Blobs, wanted: tuple[int, ...], step: Step | None) -> list[Any]:
+    def _fill(
+        self, inputs: Blobs, wanted: tuple[int, ...], step: Step | None, *, fuse: bool = True
+    ) -> list[Any]:
         mixed_on = next(filter(torch.is_autocast_enabled, ("cpu", "cuda")), None)
-        if (wanted, mixed_on) not in self._schedules:
-            calls = self._wiring.schedule(self.layers, wanted, mixed_on)
+        if (key := (wanted, mixed_on, fuse)) not in self._schedules:
+            calls = self._wiring.schedule(self.layers, wanted, mixed_on, fuse=fuse)
             read = {*wanted, *(slot for call in calls for slot in call.bottoms)}
-            self._schedules[wanted, mixed_on] = calls, read
-        calls, read = self._schedules[wanted, mixed_on]
+            self._schedules[key] = calls, read
+        calls, read = self._schedules[key]
         self._begin(step)
         values: list[Any] = [None] * len(self._wiring.names)
         for slot, name in enumerate(self.input_shapes):

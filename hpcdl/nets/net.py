@@ -76,7 +76,7 @@ class Net(nn.Module):
         raise NotImplementedError
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
-        """The layers in order. Each is run by calling it, so module hooks fire."""
+        """The layers in order. `forward` calls each, so hooks fire. Other passes may fuse some."""
         raise NotImplementedError
 
     def weights(self) -> dict[str, Tensor]:

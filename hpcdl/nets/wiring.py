@@ -40,9 +40,17 @@ class Wiring:
             self.wires.append(Wire(bottoms, tops))
 
     def schedule(
-        self, layers: Sequence[Layer], wanted: Collection[int], mixed_on: str | None = None
+        self,
+        layers: Sequence[Layer],
+        wanted: Collection[int],
+        mixed_on: str | None = None,
+        *,
+        fuse: bool = False,
     ) -> list[Call]:
-        """The calls that fill the `wanted` slots. `mixed_on` is a device type under autocast."""
+        """The calls that fill the `wanted` slots. `mixed_on` is a device type under autocast.
+
+        With `fuse`, a layer may do the work of the next one, which is then not called.
+        """
         needed = set(wanted)
         chosen: list[tuple[Layer, Wire, tuple[int, ...]]] = []
         for layer, wire in zip(reversed(layers), reversed(self.wires), strict=True):
@@ -54,11 +62,23 @@ class Wiring:
         readers = Counter(slot for _, wire, _ in chosen for slot in wire.bottoms)
         scratch = {slot for layer, wire, _ in chosen if layer.top_is_scratch for slot in wire.tops}
         private = {slot for slot in scratch if readers[slot] == 1 and slot not in wanted}
-        calls = []
+        followers = {
+            wire.bottoms[0]: (layer, wire.tops)
+            for layer, wire, _ in (chosen if fuse else ())
+            if private.intersection(wire.bottoms[:1]) and all(layer.spec.settings.propagate_down)
+        }
+        calls: list[Call] = []
+        absorbed = set()
         for layer, wire, spent in chosen:
+            if layer in absorbed:
+                continue
             function: Callable[..., Any] = layer
+            follower, tops = followers.get(wire.tops[0], (None, ()))
+            if follower and layer.can_absorb(follower):
+                function, wire = partial(layer, absorbed=follower), Wire(wire.bottoms, tops)
+                absorbed.add(follower)
             if layer.can_overwrite and wire.bottoms[0] in private:
-                function = partial(layer, overwrite=True)
+                function = partial(function, overwrite=True)
             if mixed_on and not layer.takes_bf16:
                 function = partial(_in_float32, function, mixed_on)
             if not all(layer.spec.settings.propagate_down):

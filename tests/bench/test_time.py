@@ -107,3 +107,24 @@ def test_the_score_is_caffes(here, monkeypatch):
 def test_bad_usage(arguments, message, here):
     with pytest.raises(InputError, match=message):
         here(*arguments)
+
+
+def test_the_feed_is_timed_and_the_limit_named(here):
+    flags = ("--solver", "lenet_solver.yaml", "--iterations", 3, "--feed")
+    report = json.loads(here("time", *flags, "--json"))
+    feed = report["feed"]
+    assert feed["samples_per_second"] == pytest.approx(64e3 / feed["batch_ms"])
+    assert (feed["limit"] == "feed") == (feed["batch_ms"] > report["step_ms"])
+    assert feed["expected_samples_per_second"] < report["samples_per_second"]
+    assert "per rank would feed the CPU" in here("time", *flags)
+
+
+def test_a_feed_that_waits_for_storage_is_the_limit(here, monkeypatch):
+    monkeypatch.setattr("hpcdl.bench.feed._seconds", lambda *_: (1000.0, 100.0))
+    said = here("time", "--solver", "lenet_solver.yaml", "--iterations", 1, "--feed")
+    assert "The limit is the input pipeline" in said
+    assert "--stage-data" in said
+
+
+def test_the_feed_needs_a_solver():
+    assert "--solver" in hpcdl("time", "--model", "lenet", "--feed", status=2).stderr

@@ -46,3 +46,21 @@ class Faulty(nn.Module):
             if fault and fault.isdigit():
                 os.kill(os.getpid(), int(fault))
         return scores
+
+
+def pooled(width=4, classes=10):
+    return nn.Sequential(
+        nn.Conv2d(3, width, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)
+    )
+
+
+def normalized():
+    return nn.Sequential(
+        nn.Conv2d(1, 6, 5, stride=2, bias=False),
+        nn.BatchNorm2d(6),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(864, 21, bias=False),
+        nn.BatchNorm1d(21, affine=False, momentum=None),
+        nn.Linear(21, 10),
+    )

@@ -64,3 +64,55 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, capsys):
     assert "1/4" in drawn.err
     assert "\x1b" in drawn.err
     assert drawn.out == plain.out
+
+
+def test_cosine_follows_torchs_after_the_warm_up():
+    solver = Solver(base_lr=0.1, lr_policy="cosine", warmup_iter=10)
+    sgd = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 90)
+    for iteration in range(10, 100):
+        rate = Schedule(solver=solver, max_iter=100).rate(iteration)
+        assert rate == pytest.approx(theirs.get_last_lr()[0])
+        sgd.step()
+        theirs.step()
+
+
+def updated(solver, starts, steps):
+    """The values after each (rate, gradients) step."""
+    weights = [Weight(name="w", tensor=x, whole=x) for x in map(torch.clone, starts)]
+    update = Update(solver, weights)
+    for iteration, (rate, gradients) in enumerate(steps):
+        update.apply(dict(zip(weights, map(torch.clone, gradients), strict=True)), rate, iteration)
+    return [weight.tensor.double() for weight in weights]
+
+
+def random_steps():
+    torch.manual_seed(0)
+    filters = torch.randn(5, 3, 2, 2).to(memory_format=torch.channels_last)
+    starts = [filters, torch.randn(37), torch.zeros(4, 9)]
+    return starts, [(0.1 / n, [torch.randn_like(x) for x in starts]) for n in range(1, 9)]
+
+
+def test_adamw_equals_torchs():
+    starts, steps = random_steps()
+    theirs = [x.double() for x in starts]
+    adamw = torch.optim.AdamW(theirs, betas=(0.8, 0.99), eps=1e-3, weight_decay=0.1, foreach=False)
+    for adamw.param_groups[0]["lr"], gradients in steps:
+        for value, gradient in zip(theirs, gradients, strict=True):
+            value.grad = gradient.double()
+        adamw.step()
+    solver = Solver(type="AdamW", momentum=0.8, momentum2=0.99, delta=1e-3, weight_decay=0.1)
+    torch.testing.assert_close(updated(solver, starts, steps), theirs, rtol=0, atol=1e-6)
+
+
+def test_lars_equals_the_papers_rule_in_float64():
+    starts, steps = random_steps()
+    values = [x.double() for x in starts]
+    velocities = [torch.zeros_like(x) for x in values]
+    for rate, gradients in steps:
+        for w, v, g in zip(values, velocities, map(torch.Tensor.double, gradients), strict=True):
+            is_trusted = w.dim() > 1 and w.norm() > 0
+            local = 0.2 * w.norm() / (g.norm() + 0.1 * w.norm()) if is_trusted else 1
+            w -= v.mul_(0.9).add_(rate * local * (g + 0.1 * w))
+    solver = Solver(type="LARS", momentum=0.9, weight_decay=0.1, trust_coefficient=0.2)
+    torch.testing.assert_close(updated(solver, starts, steps), values, rtol=0, atol=1e-6)

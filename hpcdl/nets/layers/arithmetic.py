@@ -15,6 +15,7 @@ from hpcdl.nets.layer import Layer, register_layer
 class Eltwise(Layer):
     bottom_counts = (2, None)
     top_is_scratch = True
+    takes_bf16 = True
 
     def setup(self, *shapes: Shape) -> list[Shape]:
         settings = self.spec.settings.eltwise_param

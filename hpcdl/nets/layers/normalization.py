@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
+from hpcdl.nets.layers.arithmetic import Scale
+from hpcdl.nets.synchronized import SumOverRanks, normalize_together
 
 
 @register_layer("BatchNorm")
@@ -12,6 +14,8 @@ class BatchNorm(Layer):
     """Caffe keeps decaying sums of the mean and variance, and the sum of their weights."""
 
     top_is_scratch = True
+    takes_bf16 = True  # the kernels add up in float32
+    sum_over_ranks: SumOverRanks | None = None
     mean_sum: nn.Parameter
     variance_sum: nn.Parameter
     weight_sum: nn.Parameter
@@ -28,19 +32,31 @@ class BatchNorm(Layer):
         self.add_blob("weight_sum", (1,), statistic=True)
         return [shape]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def can_absorb(self, follower: Layer) -> bool:
+        is_scale = type(follower) is Scale and len(follower.bottom_shapes) == 1
+        return is_scale and follower.first_axis == 1 and follower.blobs()[0].dim() == 1
+
+    def forward(self, x: Tensor, *, absorbed: Scale | None = None) -> Tensor:
         if x.dim() == 1:
             return self.forward(x[:, None])[:, 0]
+        weight = absorbed.weight if absorbed else None
+        bias = absorbed.bias if absorbed and absorbed.has_bias else None
+        if x.is_cuda:  # cuDNN is used only if there are both
+            weight = torch.ones_like(self.mean_sum) if weight is None else weight
+            bias = torch.zeros_like(self.mean_sum) if bias is None else bias
         if self.frozen:
             share = torch.where(self.weight_sum == 0, 0, 1 / self.weight_sum)
             mean, variance = self.mean_sum * share, self.variance_sum * share
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
+        if self.sum_over_ranks:
+            top, mean, variance = normalize_together(x, weight, bias, self.eps, self.sum_over_ranks)
         else:  # with momentum 1, the kernel leaves this batch's mean and unbiased variance here
             mean, variance = torch.zeros_like(self.mean_sum), torch.zeros_like(self.mean_sum)
-        top = torch.batch_norm(x, None, None, mean, variance, not self.frozen, 1.0, self.eps, False)
-        if not self.frozen:
-            self.mean_sum.mul_(self.decay).add_(mean)
-            self.variance_sum.mul_(self.decay).add_(variance if x.numel() > self.channels else 0)
-            self.weight_sum.mul_(self.decay).add_(1)
+            top = torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, self.eps, True)
+            variance = variance if x.numel() > self.channels else torch.zeros_like(variance)
+        self.mean_sum.mul_(self.decay).add_(mean)
+        self.variance_sum.mul_(self.decay).add_(variance)
+        self.weight_sum.mul_(self.decay).add_(1)
         return top
 
 
