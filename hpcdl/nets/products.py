@@ -31,6 +31,16 @@ def is_eager_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def autocast(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As autocast gives them to a product. On the CPU it passes over `torch.convolution`."""
+    if not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return x, weight, bias
+    kind = torch.get_autocast_dtype("cpu")
+    return x.to(kind), weight.to(kind), None if bias is None else bias.to(kind)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_large = weight.numel() >= _LEAST_WEIGHTS and x.dim() == 2
     if is_large and is_eager_cpu_fp32(x, weight) and prefers_onednn():

@@ -15,6 +15,7 @@ from hpcdl.data.order import rank_slice
 from hpcdl.engines.base import Engine
 from hpcdl.nets.layers.linear import Convolution, InnerProduct
 from hpcdl.nets.net import Net
+from hpcdl.nets.products import autocast
 from hpcdl.nets.products import linear as multiply
 from hpcdl.train import collectives
 from hpcdl.train.weights import Weight, learnable
@@ -133,5 +134,6 @@ class _Part:
             rows = slice(max(start, 0), min(start + outputs, len(weight)))
             if rows.start < rows.stop:
                 our_bias = None if bias is None else bias[rows]
-                tops.append(torch.convolution(channels, weight[rows], our_bias, *geometry))
+                operands = autocast(channels, weight[rows], our_bias)
+                tops.append(torch.convolution(*operands, *geometry))
         return torch.cat(tops, 1) if len(tops) > 1 else tops[0]

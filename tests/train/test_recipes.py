@@ -46,6 +46,7 @@ SMALL_RESNET = (
 def test_with_synchronised_batch_norm_1_2_and_4_ranks_agree(engine):
     Path("resnet.prototxt").write_text(SMALL_RESNET)
     shared = TEN | {"sync_batch_norm": True, "batch_size": 14, "test_batch_size": 8}
+    shared |= {"transform.std": 255, "base_lr": 0.003}
     cases = {
         "resnet": ({"net": "resnet.prototxt"}, "data"),
         "module": ({"net": "tests.train.modules:normalized"}, "data"),

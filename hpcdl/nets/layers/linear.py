@@ -10,7 +10,7 @@ from torch.nn import functional
 from hpcdl.base.errors import InputError
 from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, are_indices, register_layer
-from hpcdl.nets.products import is_eager_cpu_fp32, linear
+from hpcdl.nets.products import autocast, is_eager_cpu_fp32, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut
 
 
@@ -109,7 +109,7 @@ class Convolution(Weighted, Windowed):
             top: Tensor = Convolve.apply(x, self.weight, self.bias, self.padding, self.shortcut)  # type: ignore[no-untyped-call]
             return top
         geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
-        return torch.convolution(x, self.weight, self.bias, *geometry, self.groups)
+        return torch.convolution(*autocast(x, self.weight, self.bias), *geometry, self.groups)
 
 
 @register_layer("Deconvolution")
