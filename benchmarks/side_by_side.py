@@ -16,6 +16,7 @@ PLAIN_SCRIPT = Path(__file__).resolve().with_name("plain_torch.py")
 CORES = len(os.sched_getaffinity(0))
 # Each net's batch for one rank, and the steps to time.
 NETS = {"lenet": (64, 100), "cifar10_full": (100, 16), "alexnet": (32, 3)}
+ALL_NETS = NETS | {"resnet50": (16, 3)}
 
 Figures = dict[str, float]
 
@@ -47,7 +48,7 @@ def run(*command: object, folder: Path | None = None, threads: int = CORES) -> F
 
 
 def time_command(net: str, *flags: object) -> tuple[object, ...]:
-    batch, steps = NETS[net]
+    batch, steps = ALL_NETS[net]
     sizes = ("--batch-size", batch, "--iterations", steps)
     return *HPCDL, "time", "--model", net, *sizes, *flags, "--json"
 

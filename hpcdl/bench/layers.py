@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,11 +74,18 @@ class _LayerTimer:
 def time_layers(
     net: Net, loss: Callable[[], Tensor], device: torch.device, passes: int
 ) -> list[dict[str, Any]]:
-    """Median milliseconds by layer. One that the loss does not need is not run, and takes 0."""
+    """Median milliseconds by layer. One takes 0 if it is not needed, or `fused_into` another."""
+    fused_into: dict[object, str] = {}
+
+    def note_fusion(name: str, layer: nn.Module, bottoms: object, options: dict[str, Any]) -> None:
+        fused_into[options.get("absorbed")] = name
+
     claimed: set[Any] = set()
     timers = [(name, layer, _LayerTimer(device, claimed)) for name, layer in net.named_layers()]
     with ExitStack() as hooks:
-        for _, layer, timer in timers:
+        for name, layer, timer in timers:
+            noting = partial(note_fusion, name)
+            hooks.enter_context(layer.register_forward_pre_hook(noting, with_kwargs=True))
             hooks.enter_context(layer.register_forward_pre_hook(timer.forward.mark))
             hooks.enter_context(layer.register_forward_hook(timer.after_forward))
         for _ in range(passes):
@@ -93,6 +101,7 @@ def time_layers(
             "name": name,
             "forward_ms": timer.forward.median_ms(),
             "backward_ms": timer.backward.median_ms(),
+            **({"fused_into": fused_into[layer]} if layer in fused_into else {}),
         }
-        for name, _, timer in timers
+        for name, layer, timer in timers
     ]

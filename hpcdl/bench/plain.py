@@ -38,12 +38,14 @@ def plain_step_ms(request: Timing, device: torch.device) -> float:
         if isinstance(layer, LRN):
             layer.forward = layer.by_formula  # type: ignore[method-assign]
         elif isinstance(layer, Convolution):
-            layer.shortcut = None
+            layer.shortcut, layer.may_pool = None, False
         elif isinstance(layer, InnerProduct) and not layer.transposed:
             layer.forward = partial(_stock_linear, layer)  # type: ignore[method-assign]
         elif isinstance(layer, Dropout) and layer.active:
             layer.forward = partial(functional.dropout, p=1 - 1 / layer.gain)  # type: ignore[method-assign]
-    batch = {name: blob.contiguous() for name, blob in SameBatch(shapes, device).batch.items()}
+    batch = {
+        name: blob.to(device).contiguous() for name, blob in SameBatch(shapes, device).batch.items()
+    }
     sgd = torch.optim.SGD(net.parameters(), lr=1e-6, momentum=0.9, weight_decay=5e-4)
     objective, now, seconds = objective_of(net), clock(device), []
     for iteration in range(WARMUP_STEPS + request.iterations):

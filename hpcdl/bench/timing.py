@@ -35,10 +35,11 @@ class SameBatch:
     def __init__(self, shapes: dict[str, Shape], device: torch.device) -> None:
         draws = torch.Generator().manual_seed(0)
         # Images are noise. All else is 0 or 1, which suits labels, word numbers and flags alike.
+        # As in training, those start on the host.
         self.batch = {
             name: torch.randn(shape, generator=draws).to(device, memory_format=torch.channels_last)
             if index == 0 and len(shape) == 4
-            else torch.randint(2, shape, generator=draws).to(device, torch.float32)
+            else torch.randint(2, shape, generator=draws).float()
             for index, (name, shape) in enumerate(shapes.items())
         }
 
@@ -133,7 +134,10 @@ def time_step(request: Timing, engine: Engine) -> dict[str, Any]:
         "bytes_sent_per_step": round(statistics.fmean(sent)),
         "weight_bytes": sum(p.tensor.nbytes for p in net.params if p.tensor.requires_grad),
         "layers": time_layers(
-            net, lambda: objective(inputs.batch, Step(0, rows), ())[0], device, passes
+            net,
+            lambda: objective(net.moved(inputs.batch, device), Step(0, rows), ())[0],
+            device,
+            passes,
         ),
     }
     if request.feed:

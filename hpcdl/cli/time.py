@@ -47,7 +47,7 @@ def _print_report(report: dict[str, Any]) -> None:
     passes = ("forward_ms", "backward_ms")
     total = {key: sum(layer[key] for layer in report["layers"]) for key in passes}
     rows = [
-        [layer["name"], *(f"{layer[key]:.3f}" for key in passes)]
+        [_row_name(layer), *(f"{layer[key]:.3f}" for key in passes)]
         for layer in (*report["layers"], {"name": "all layers", **total})
     ]
     print_columns([["layer", "forward ms", "backward ms"], *rows], right=2)
@@ -77,6 +77,10 @@ def _print_report(report: dict[str, Any]) -> None:
         print()
         print_columns([["flags", "ranks x threads", "samples/s"], *rows], right=1)
         print(f"\nBest, for `hpcdl train` or `hpcdl time`: {report['best_flags']}")
+
+
+def _row_name(layer: dict[str, Any]) -> str:
+    return f"{layer['name']}" + (f" (in {layer['fused_into']})" if "fused_into" in layer else "")
 
 
 def _print_feed(feed: dict[str, Any], device: str) -> None:

@@ -53,6 +53,10 @@ class Layer(nn.Module):
     can_overwrite: bool = False
     # With `precision: bf16`, other layers are given float32 and compute in it.
     takes_bf16: bool = False
+    # A bottom whose values the host needs. Where the net can tell them before a pass on a GPU,
+    # it leaves them in `previewed`, and the layer need not wait for the GPU.
+    previewed_bottom: ClassVar[int | None] = None
+    previewed: Tensor | None = None
 
     def __init__(self, spec: LayerSpec, shapes: Sequence[Shape], context: Context) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from hpcdl.base.errors import InputError, suggest
 from hpcdl.config.caffe.layer_types import LOSS_TYPES
 from hpcdl.config.caffe.net import NetDescription, Shape
 from hpcdl.nets.layer import Context, Layer, Step, Tally
+from hpcdl.nets.layers.recurrent import LSTM
 from hpcdl.nets.net import Blobs, Net, Param
 from hpcdl.nets.randomness import SampleNoise
 from hpcdl.nets.wiring import Call, Wiring
@@ -51,12 +52,16 @@ class LayeredNet(Net):
 
         inputs = dict(enumerate(input_shapes))  # by slot, the input whose values it holds
         self._input_readers: list[tuple[Layer, int, str]] = []
+        self._previews: list[tuple[Layer, str, int, list[Call]]] = []
         for layer, wire in zip(layers, wiring.wires, strict=True):
             given = {i: inputs[slot] for i, slot in enumerate(wire.bottoms) if slot in inputs}
             if given and layer.spec.type in _REARRANGING:
                 inputs |= dict.fromkeys(wire.tops, given[0])
             elif type(layer).check_indices is not Layer.check_indices:
                 self._input_readers += [(layer, bottom, name) for bottom, name in given.items()]
+            if (index := layer.previewed_bottom) in given:
+                slot = wire.bottoms[index]
+                self._previews.append((layer, given[index], slot, wiring.schedule(layers, [slot])))
 
     @property
     def layers(self) -> list[Layer]:
@@ -73,6 +78,10 @@ class LayeredNet(Net):
             if isinstance(noise := getattr(layer, "noise", None), SampleNoise):
                 # It reads the iteration, so every step would be compiled anew.
                 noise.like = torch.compiler.disable(noise.like)  # type: ignore[method-assign, no-untyped-call]
+            if (
+                isinstance(layer, LSTM) and layer.bias.is_cuda
+            ):  # each batch is packed in its own way
+                layer.unroll = torch.compiler.disable(layer.unroll)  # type: ignore[method-assign, no-untyped-call]
         self._compiled = torch.compile(_run_calls)
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
@@ -93,6 +102,13 @@ class LayeredNet(Net):
         for layer, bottom, name in self._input_readers:
             if name in inputs:
                 layer.check_indices(bottom, inputs[name])
+
+    def preview(self, inputs: Blobs) -> None:
+        super().preview(inputs)
+        for layer, name, slot, calls in self._previews:
+            values: list[Any] = [None] * len(self._wiring.names)
+            values[list(self.input_shapes).index(name)] = inputs.get(name)
+            layer.previewed = _run_calls(calls, values)[slot] if name in inputs else None
 
     def run(
         self, inputs: Blobs, wanted: Iterable[str] | None, step: Step | None = None

@@ -20,12 +20,20 @@ def prefers_onednn() -> bool:
     return False
 
 
+@cache
+def has_slow_mkl() -> bool:
+    """Whether oneDNN has AVX-512 here and MKL does not, which makes MKL a third as fast."""
+    return prefers_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and x.is_cpu and x.numel() > 0
+
+
 def is_eager_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
     """Whether this is a call that hpcdl's own kernels are made for."""
     return (
-        not torch.compiler.is_compiling()
-        and x.is_cpu
-        and x.numel() > 0
+        is_eager_cpu(x)
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )
@@ -42,11 +50,27 @@ def autocast(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_large = weight.numel() >= _LEAST_WEIGHTS and x.dim() == 2
-    if is_large and is_eager_cpu_fp32(x, weight) and prefers_onednn():
+    if x.dim() == 2 and is_eager_cpu_fp32(x, weight) and _suits_onednn(weight):
         top: Tensor = OneDnnLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
         return top
     return functional.linear(x, weight, bias)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    least = _LEAST_WEIGHTS // 4 if has_slow_mkl() else _LEAST_WEIGHTS
+    return weight.numel() >= least and prefers_onednn()
+
+
+def linear_gradients(
+    top_grad: Tensor, x: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of `x` and `weight`."""
+    if x.dtype != torch.float32 or not prefers_onednn():
+        return top_grad @ weight if wants_x else None, top_grad.t() @ x if wants_weight else None
+    return (
+        _times_transposed(top_grad, weight.t()) if wants_x else None,
+        _times_transposed(top_grad.t(), x.t()) if wants_weight else None,
+    )
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -68,8 +92,5 @@ class OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        return (
-            _times_transposed(top_grad, weight.t()) if wants_x else None,
-            _times_transposed(top_grad.t(), x.t().contiguous()) if wants_weight else None,
-            top_grad.sum(0) if wants_bias else None,
-        )
+        grads = linear_gradients(top_grad, x, weight, wants_x, wants_weight)
+        return *grads, top_grad.sum(0) if wants_bias else None

@@ -56,6 +56,8 @@ class SplitLayers:
         parts: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
         splits = parallel in ("model", "hybrid") and engine.size > 1
         for layer in splittable(net, parallel, engine.size) if splits else []:
+            if isinstance(layer, Convolution):
+                layer.may_pool = False
             part = _Part(layer, engine)
             parts |= {id(layer.get_parameter(k)): (v, part.sizes) for k, v in part.blobs.items()}
             if parallel == "hybrid":

@@ -1,5 +1,6 @@
 """Stops, kills, damaged snapshots, full disks and divergence."""
 
+import itertools
 import os
 import random
 import resource
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.runs import metrics, snapshots
+from hpcdl.train.stopping import StopTrigger
 from tests.train.harness import (
     ENGINES,
     MANY_RUNS,
@@ -185,3 +187,17 @@ def test_granted_gpus_that_cuda_cannot_see_are_an_error():
     launch(TRAINER, 1, run=run, env={"HPCDL_GPUS": "4", "CUDA_VISIBLE_DEVICES": ""}, status=1)
     assert "is to use 4 GPUs" in output()
     assert not run.metrics_file.exists()
+
+
+@pytest.mark.parametrize(("stops", "iterations"), [(False, 20), (True, 10)])
+def test_a_step_ahead_as_on_a_gpu_changes_no_weight(stops, iterations, monkeypatch):
+    whole, run = (new_run(name, FAULTY | {"snapshot": 0}) for name in ("whole", "run"))
+    assert train_here(whole) == 0
+    monkeypatch.setattr("hpcdl.train.synchronous.steps_ahead_on", lambda device: 1)
+    asked = itertools.count(1)
+    monkeypatch.setattr(StopTrigger, "is_due", lambda self: stops and next(asked) == 9)
+    assert train_here(run) == (75 if stops else 0)
+    assert snapshots.newest_iteration(run) == iterations
+    stops = False
+    assert train_here(run) == 0
+    assert difference(run, whole) == 0

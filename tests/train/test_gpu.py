@@ -274,3 +274,35 @@ def test_a_submitted_script_uses_nccl_and_hears_of_its_walltime(backend):
     Path("ddp.py").write_text(DDP)
     hpcdl(*SUBMIT, "--", sys.executable, "ddp.py", *backend)
     assert "learnt 1.00 by step 100" in hpcdl("logs", "run").stdout
+
+
+@pytest.mark.parametrize("model", ["lenet", "cifar10_resnet", "sentiment_lstm"])
+def test_a_step_does_not_wait_for_the_host(model):
+    import torch
+
+    from hpcdl.bench.timing import SameBatch
+    from hpcdl.config.solver import Solver
+    from hpcdl.config.training import model_source
+    from hpcdl.engines.base import SoloEngine
+    from hpcdl.nets.build import build_net
+    from hpcdl.train.assembly import open_strategy
+    from hpcdl.train.strategy import Task
+
+    device = torch.device("cuda", 0)
+    net = build_net(model_source(model, "TRAIN"), device=device)
+    task = Task(
+        net=net,
+        solver=Solver(type="LARS", momentum=0.9, clip_gradients=1),
+        engine=SoloEngine(device),
+        parallel="data",
+        batch_size=net.input_shapes["label"][0],
+        batches=SameBatch(net.input_shapes, device),
+        rate=lambda iteration: 1e-4,
+    )
+    steps = open_strategy(task).steps(0, 9, lambda: False)
+    next(steps)
+    torch.cuda.set_sync_debug_mode("error")  # the wait for the step before is on an event
+    try:
+        assert [result.iteration for result in steps] == list(range(2, 10))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -10,8 +10,14 @@ from torch.nn import functional
 from hpcdl.base.errors import InputError
 from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, are_indices, register_layer
-from hpcdl.nets.products import autocast, is_eager_cpu_fp32, linear
+from hpcdl.nets.layers.pooling import Pooling
+from hpcdl.nets.products import autocast, is_eager_cpu, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut
+
+_HAS_BLOCKED_LAYOUT = (
+    torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+)
 
 
 class Weighted(Layer):
@@ -91,13 +97,25 @@ class Convolution(Weighted, Windowed):
         batch = shape[: self.channel_axis]
         positions = math.prod(batch) * math.prod(shape[-self.rank :] if self.transposed else sizes)
         self.flops = 2 * self.weight.numel() * positions * len(shapes)
-        self.shortcut = None
-        if self.rank == 2 and {*self.stride, *self.dilation} == {1} and not self.transposed:
+        self.shortcut = self.bf16_shortcut = None
+        is_plain = self.rank == 2 and {*self.stride, *self.dilation} == {1} and not self.transposed
+        if is_plain:
             bottom, top = (math.prod(batch), *shape[-3:]), (math.prod(batch), outputs, *sizes)
-            self.shortcut = best_shortcut(bottom, tuple(self.weight.shape), top, self.padding)
+            geometry = (bottom, tuple(self.weight.shape), top, self.padding)
+            self.shortcut = best_shortcut(*geometry)
+            self.bf16_shortcut = best_shortcut(*geometry, bf16=True)
+        is_single = self.groups == self.channel_axis == len(shapes) == 1
+        self.may_pool = is_plain and is_single and inputs <= 3 and _HAS_BLOCKED_LAYOUT
         return [(*batch, outputs, *sizes)] * len(shapes)
 
-    def forward(self, x: Tensor, *others: Tensor) -> Tensor | list[Tensor]:
+    def can_absorb(self, follower: Layer) -> bool:
+        return self.may_pool and type(follower) is Pooling and follower.is_plain_maximum
+
+    def forward(
+        self, x: Tensor, *others: Tensor, absorbed: Pooling | None = None
+    ) -> Tensor | list[Tensor]:
+        if absorbed:
+            return self._convolve_and_pool(x, absorbed)
         if self.channel_axis == 1 and not others:
             return self.convolve(x)
         batch = x.shape[: self.channel_axis]
@@ -105,11 +123,24 @@ class Convolution(Weighted, Windowed):
         return [top.reshape(*batch, *top.shape[1:]) for top in tops]
 
     def convolve(self, x: Tensor) -> Tensor:
-        if self.shortcut and self.weight.requires_grad and is_eager_cpu_fp32(x, self.weight):
-            top: Tensor = Convolve.apply(x, self.weight, self.bias, self.padding, self.shortcut)  # type: ignore[no-untyped-call]
+        x, weight, bias = autocast(x, self.weight, self.bias)
+        shortcut = {torch.float32: self.shortcut, torch.bfloat16: self.bf16_shortcut}.get(x.dtype)
+        if shortcut and weight.requires_grad and is_eager_cpu(x):
+            top: Tensor = Convolve.apply(x, weight, bias, self.padding, shortcut)  # type: ignore[no-untyped-call]
             return top
         geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
-        return torch.convolution(*autocast(x, self.weight, self.bias), *geometry, self.groups)
+        return torch.convolution(x, weight, bias, *geometry, self.groups)
+
+    def _convolve_and_pool(self, x: Tensor, pooling: Pooling) -> Tensor:
+        """For images of few channels, oneDNN's own layout beats channels_last, even in bf16."""
+        fits = is_eager_cpu(x) and x.dtype == torch.float32 and not x.requires_grad
+        # oneDNN's maximum passes over NaN, which would hide a divergence.
+        if not (fits and math.isfinite(self.weight.detach().sum())):
+            return pooling.window.maximum(self.convolve(x))
+        with torch.autocast("cpu", enabled=False):
+            blocked = torch.conv2d(x.to_mkldnn(), self.weight, self.bias, 1, self.padding)
+            top = pooling.window.maximum(blocked).to_dense()
+        return top.contiguous(memory_format=torch.channels_last)
 
 
 @register_layer("Deconvolution")

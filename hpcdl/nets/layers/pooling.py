@@ -91,7 +91,9 @@ class Pooling(Pooler):
         ceil = enum_name(settings, "round_mode") == "CEIL"
         self.window = Window(kernel, stride, padding, ceil=ceil)
         self.gives_mask = self.method == "MAX" and len(self.spec.tops) == 2
-        self.takes_bf16 = self.window.native and not self.gives_mask
+        # On the CPU, the average's backward pass takes twice as long in bf16.
+        self.takes_bf16 = self.window.native and self.method == "MAX" and not self.gives_mask
+        self.is_plain_maximum = self.takes_bf16 and not self.whole
         self.require(
             self.window.native or not self.gives_mask,
             "a mask top needs stride <= kernel_size and pad <= kernel_size / 2.",

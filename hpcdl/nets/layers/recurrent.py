@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, register_layer
+from hpcdl.nets.sequences import packed_lstm, packing_of
 
 
 class Recurrent(Layer):
@@ -50,28 +51,53 @@ class Recurrent(Layer):
 
     def forward(self, x: Tensor, cont: Tensor, *others: Tensor) -> list[Tensor]:
         steps, streams = x.shape[:2]
-        driven = functional.linear(x.reshape(steps, streams, -1), self.input_weight, self.bias)
-        if self.has_static:
-            driven = driven + functional.linear(others[0].reshape(streams, -1), self.static_weight)
+        static = others[0].reshape(streams, -1) if self.has_static else None
         if self.exposed:
             states = [state[0] for state in others[-self.state_count :]]
         elif self.carried and len(self.carried[0]) == streams:
             states = [state.to(x.device) for state in self.carried]
         else:
             states = [x.new_zeros(streams, self.width)] * self.state_count
+        hidden, states = self.unroll(x.reshape(steps, streams, -1), cont, static, states)
+        self.carried = [state.detach() for state in states]
+        last = [state[None] for state in states] if self.exposed else []
+        return [self.output(hidden), *last]
+
+    def unroll(
+        self, x: Tensor, cont: Tensor, static: Tensor | None, states: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The hidden state at each time, and the last states."""
+        driven = functional.linear(x, self.input_weight, self.bias)
+        if static is not None:
+            driven = driven + functional.linear(static, self.static_weight)
         hidden, recurrent = [], self.hidden_weight.t()
         for drive, keep in zip(driven.unbind(), cont.unsqueeze(2).unbind(), strict=True):
             states = self.advance(torch.addmm(drive, states[0] * keep, recurrent), keep, states)
             hidden.append(states[0])
-        self.carried = [state.detach() for state in states]
-        last = [state[None] for state in states] if self.exposed else []
-        return [self.output(torch.stack(hidden)), *last]
+        return torch.stack(hidden), states
 
 
 @register_layer("LSTM")
 class LSTM(Recurrent):
     gate_count = 4
     state_count = 2
+    previewed_bottom = 1
+    packs_on = ("cuda",)  # on the CPU, torch would only loop over the steps as well
+
+    def unroll(
+        self, x: Tensor, cont: Tensor, static: Tensor | None, states: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        previewed, self.previewed = self.previewed, None
+        packing = None
+        if x.device.type in self.packs_on and x.numel() and not cont.requires_grad:
+            packing = packing_of(cont.cpu() if previewed is None else previewed, x.device)
+        if packing is None:
+            return super().unroll(x, cont, static, states)
+        weight: Tensor = self.input_weight
+        if static is not None:
+            x = torch.cat([x, static.expand(len(x), -1, -1)], 2)
+            weight = torch.cat([weight, self.static_weight], 1)
+        return packed_lstm(x, packing, states, [weight, self.hidden_weight, self.bias])
 
     def advance(self, gates: Tensor, keep: Tensor, states: list[Tensor]) -> list[Tensor]:
         write, forget, read = gates[:, : 3 * self.width].sigmoid().chunk(3, 1)
