@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -72,11 +73,12 @@ def warn_once(message: str) -> None:
 def warn_of_case(classes: Collection[str], source: str) -> None:
     spellings = defaultdict(list)
     for name in sorted(classes):
-        spellings[name.casefold()].append(f"'{name}'")
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        spellings[plain].append(f"'{name}'")
     if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         more = f", and so do {len(twins) - 1} more" if twins[1:] else ""
         warn_once(
-            f"{source}: the classes {twins[0]} differ only in case{more}. They count as "
+            f"{source}: the classes {twins[0]} differ only in case or form{more}. They count as "
             "different classes. If they are one, spell them alike."
         )
 

@@ -2,7 +2,9 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ _FILE_HEADINGS = ("file", "filename", "path", "filepath", "image", "img")
 _NAME_THEN_SPACE = re.compile(rf"(.*(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})) +(.+)", re.I)
 _ANY_FILE = re.compile(r"\S+\.[a-z][a-z0-9]{1,4}", re.I)
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(\.0*)?")
+_SCIENTIFIC = re.compile(r"[+-]?\d(\.\d+)?e[+-]\d\d?", re.I)  # as numpy.savetxt writes
 _NUMBERS = re.compile(r"-?\d+([,;].*|[. ][-\d., ]*[1-9][-\d., ]*| 0.*)")
 
 Line = tuple[int, str]
@@ -60,6 +63,7 @@ def labelled_images(lines: Iterable[Line], source: str) -> Iterator[tuple[str, s
     columns = _columns(header, [_spread(row) if spread else row for row in data], source)
     repeats = [row.cells for row in head[:start]]  # files joined by `cat` keep their headers
     numbered: bool | None = None  # whether the labels are numbers, once there has been one
+    earlier = ""
     for row in chain(data, rows):
         if row.is_comment or row.cells in repeats:
             continue
@@ -68,10 +72,11 @@ def labelled_images(lines: Iterable[Line], source: str) -> Iterator[tuple[str, s
         if numbered not in (None, bool(whole)):
             raise InputError(
                 f"{source}:{row.number}: the label is '{label[:40]}', but earlier ones are "
-                f"{'whole numbers' if numbered else 'names'}. Use one kind throughout."
+                f"{'whole numbers' if numbered else 'names'}, such as '{earlier[:40]}'. "
+                "Use one kind throughout."
             )
-        numbered = bool(whole)
-        yield name, whole[1] if whole else label
+        numbered, earlier = bool(whole), label
+        yield name, unicodedata.normalize("NFKC", whole[1]) if whole else label
 
 
 def _is_image(cell: str) -> bool:
@@ -231,6 +236,8 @@ def _entry(row: _Row, columns: _Columns, source: str) -> tuple[str, str]:
     name, label = cell_at(cells, columns.name), cell_at(cells, columns.label)
     if columns.width == 2 and _is_image(label) and not _is_image(name):
         name, label = label, name
+    if _SCIENTIFIC.fullmatch(label):
+        label = f"{Decimal(label):f}"
     is_whole = name and label and len(cells) <= columns.width and "\n" not in name + label
     if not is_whole or "\t" in label or _NUMBERS.fullmatch(label):
         raise _bad_line(source, row.number)

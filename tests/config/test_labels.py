@@ -96,3 +96,10 @@ def test_names_without_a_suffix_are_no_header():
 def test_an_ambiguous_table_is_refused(table, problem):
     with pytest.raises(InputError, match=problem):
         read(table.encode())
+
+
+def test_numbers_are_numbers_however_they_are_written():
+    text = "a.png 3.000000000000000000e+00\nb.png 1.2E+01\nc.png 0E+00\nd.png \uff17\n"
+    assert [label for _, label in read(text.encode())] == ["3", "12", "0", "7"]
+    with pytest.raises(InputError, match="labels:1"):
+        read(b"a.png 2.5e+00\n")

@@ -110,3 +110,9 @@ def test_the_soft_limit_on_files_is_raised_first(monkeypatch):
     monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: asked.append(limits))
     assert (room_for(8), room_for(500), room_for(1100)) == (8, 500, 597)
     assert asked == [(3512, 4096), (4096, 4096)]
+
+
+@pytest.mark.parametrize("twin", ["pos.", "\uff50os"])
+def test_classes_that_differ_in_form_are_named(twin):
+    Path("t.tsv").write_text(f"pos\tgood film\n{twin}\tfine\n")
+    assert "only in case or form" in invoke("data", "dictionary", "t.tsv").output
