@@ -6,7 +6,7 @@ the cube roots w of 1. So every step is a real matrix product, which at these si
 """
 
 import math
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hpcdl.config.caffe.net import Shape
 
-_LANES = 16  # oneDNN's direct convolution pays for whole vectors of channels
+_LEAST_SAVING = 2.5  # times fewer multiplications; below this, the passes over memory cost more
 _LEAST_MULTIPLICATIONS = 3 * 10**7  # of a forward pass; below this, the extra calls cost more
 _SLICE_ELEMENTS = 1 << 21  # bounds each temporary
 
@@ -40,7 +40,7 @@ def _points(period: int) -> list[tuple[float, float, float]]:
 
 
 @cache
-def _transforms(kind: torch.dtype, size: int, kernel: int, pad: int) -> _Transforms:
+def _transforms(size: int, kernel: int, pad: int) -> _Transforms:
     # The image wraps around, so one margin serves as the padding of both sides.
     points = torch.tensor(_points(size + pad), dtype=torch.float64, device="cpu")
     angle, phase, share = points.t().unsqueeze(2)
@@ -49,27 +49,26 @@ def _transforms(kind: torch.dtype, size: int, kernel: int, pad: int) -> _Transfo
         return torch.cos(phase + angle * torch.arange(*positions, device="cpu"))
 
     return _Transforms(
-        waves(0, -size, -1).to(kind),
-        (share * waves(-pad, kernel - pad)).to(kind),
-        waves(size + 2 * pad - kernel + 1).to(kind),
+        waves(0, -size, -1).float(),
+        (share * waves(-pad, kernel - pad)).float(),
+        waves(size + 2 * pad - kernel + 1).float(),
     )
 
 
-def saving(bottom: Shape, weight: Shape, top: Shape, padding: Shape) -> float:
-    """How many times fewer multiplications it takes without stride, dilation or groups, or 0."""
+def pays(bottom: Shape, weight: Shape, top: Shape, padding: Shape) -> bool:
+    """For a convolution without stride, dilation or groups."""
     direct = math.prod((*top, *weight[1:]))
     if direct < _LEAST_MULTIPLICATIONS:
-        return 0
+        return False
     down, across = (len(_points(size + pad)) for size, pad in zip(bottom[2:], padding, strict=True))
     if down * across * weight[0] * weight[1] > _SLICE_ELEMENTS:
-        return 0
+        return False
     products = 2 * down * across * math.prod((*top[:2], weight[1]))
     transforms = sum(
         count * channels * down * width * (height + across)
         for count, channels, height, width in (bottom, bottom, weight, weight, top)
     )
-    idle = math.prod(math.ceil(n / _LANES) * _LANES / n for n in weight[:2] if n > _LANES)
-    return 2 * direct * idle / (products + transforms)
+    return _LEAST_SAVING * (products + transforms) <= 2 * direct
 
 
 def _to_points(images: Tensor, matrices: _Pair) -> Tensor:
@@ -90,7 +89,7 @@ def _from_points(points: Tensor, matrices: _Pair, out: Tensor) -> None:
 def gradients(
     top_grad: Tensor, x: Tensor, weight: Tensor, padding: Shape, wants_x: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    down, across = map(partial(_transforms, x.dtype), x.shape[2:], weight.shape[2:], padding)
+    down, across = map(_transforms, x.shape[2:], weight.shape[2:], padding)
     of_inputs, of_kernel, of_outputs = zip(down, across, strict=True)
     kernels = _to_points(weight, of_kernel)
     x_grad, weight_grad = torch.empty_like(x), torch.empty_like(weight)

@@ -49,8 +49,9 @@ class Layer(nn.Module):
     bottom_counts: ClassVar[tuple[int, int | None]] = (1, 1)  # least and most
     # The top is new memory that the backward pass does not read, so a later layer may overwrite it.
     top_is_scratch: bool = False
-    # `forward` takes `overwrite=True`, when its first bottom is scratch that nothing else reads.
+    # `forward` takes `overwrite=True`, when that bottom is scratch that nothing else reads.
     can_overwrite: bool = False
+    overwritten_bottom: ClassVar[int] = 0
     # With `precision: bf16`, other layers are given float32 and compute in it.
     takes_bf16: bool = False
     # A bottom whose values the host needs. Where the net can tell them before a pass on a GPU,

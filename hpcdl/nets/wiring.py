@@ -74,10 +74,11 @@ class Wiring:
                 continue
             function: Callable[..., Any] = layer
             follower, tops = followers.get(wire.tops[0], (None, ()))
-            if follower and layer.can_absorb(follower):
+            agrees = follower and (not mixed_on or follower.takes_bf16 == layer.takes_bf16)
+            if follower and agrees and layer.can_absorb(follower):
                 function, wire = partial(layer, absorbed=follower), Wire(wire.bottoms, tops)
                 absorbed.add(follower)
-            if layer.can_overwrite and wire.bottoms[0] in private:
+            if layer.can_overwrite and wire.bottoms[layer.overwritten_bottom] in private:
                 function = partial(function, overwrite=True)
             if mixed_on and not layer.takes_bf16:
                 function = partial(_in_float32, function, mixed_on)

@@ -108,3 +108,12 @@ def test_a_packed_lstm_equals_the_stepped_one(starts, others, device, monkeypatc
         loss = sum(top.sin().sum() for top in tops.values())
         found.append((tops, torch.autograd.grad(loss, [*inputs.values(), *net.parameters()])))
     assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bottoms", ["x b", "b x", "b b", "b s", "s b"])
+def test_a_sum_overwrites_nothing_that_is_still_needed(bottoms):
+    x = torch.randn(2, 3, requires_grad=True)
+    text = layer("Scale", "scale_param { filler { value: 2 } }", "x", "b")
+    net = net_of(text + layer("Sigmoid", "", "x", "s") + layer("Eltwise", "", bottoms), x=x)
+    assert_alike(net.run({"x": x}, ["y"])["y"], net({"x": x})["y"], [x])
+    assert_close(net({"x": x})["b"], 2 * x)

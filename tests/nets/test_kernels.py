@@ -104,6 +104,8 @@ def test_the_chosen_shortcut_gives_the_direct_gradients(bottom, weight, bf16, mo
         inputs = [torch.randn(shape).to(memory_format=layout) for shape in (bottom, weight)]
         inputs = [x.requires_grad_() for x in (*inputs, torch.randn(weight[0]))]
         theirs = torch.conv2d(*inputs)
-        shortcut = shortcuts.best_shortcut(bottom, weight, theirs.shape, (0, 0), bf16=bf16)
+        shortcut = shortcuts.best_shortcut(
+            bottom, weight, theirs.shape, (0, 0), has_bias=True, bf16=bf16
+        )
         ours = Convolve.apply(*(x.bfloat16() if bf16 else x for x in inputs), (0, 0), shortcut)
         assert_alike(ours.float(), theirs, inputs, 2e-2 if bf16 else 3e-5)

@@ -16,6 +16,7 @@ class Eltwise(Layer):
     bottom_counts = (2, None)
     top_is_scratch = True
     takes_bf16 = True
+    overwritten_bottom = -1  # in a ResNet, the first is the shortcut, which others read too
 
     def setup(self, *shapes: Shape) -> list[Shape]:
         settings = self.spec.settings.eltwise_param
@@ -26,9 +27,12 @@ class Eltwise(Layer):
             "coeff is for SUM, and is given once for each bottom.",
         )
         self.coefficients = list(settings.coeff) or [1.0] * len(shapes)
+        self.can_overwrite = self.operation == "SUM" and self.coefficients == [1.0, 1.0]
         return [shapes[0]]
 
-    def forward(self, *bottoms: Tensor) -> Tensor:
+    def forward(self, *bottoms: Tensor, overwrite: bool = False) -> Tensor:
+        if overwrite and bottoms[0].dtype == bottoms[1].dtype:
+            return bottoms[1].add_(bottoms[0])
         if self.operation == "PROD":
             return reduce(torch.mul, bottoms)
         if self.operation == "MAX":  # of equal values, one gets the whole gradient
@@ -66,6 +70,7 @@ class Broadcasting(Layer):
 
 @register_layer("Scale")
 class Scale(Broadcasting):
+    takes_bf16 = True  # for BatchNorm to absorb it. Alone, its weights make the product float32
     weight: nn.Parameter
     bias: nn.Parameter
 

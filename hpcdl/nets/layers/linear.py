@@ -11,7 +11,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.config.caffe.net import Shape
 from hpcdl.nets.layer import Layer, are_indices, register_layer
 from hpcdl.nets.layers.pooling import Pooling
-from hpcdl.nets.products import autocast, is_eager_cpu, linear
+from hpcdl.nets.products import autocast, is_eager_cpu, is_eager_cpu_fp32, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut
 
 _HAS_BLOCKED_LAYOUT = (
@@ -102,8 +102,8 @@ class Convolution(Weighted, Windowed):
         if is_plain:
             bottom, top = (math.prod(batch), *shape[-3:]), (math.prod(batch), outputs, *sizes)
             geometry = (bottom, tuple(self.weight.shape), top, self.padding)
-            self.shortcut = best_shortcut(*geometry)
-            self.bf16_shortcut = best_shortcut(*geometry, bf16=True)
+            self.shortcut = best_shortcut(*geometry, has_bias=settings.bias_term)
+            self.bf16_shortcut = best_shortcut(*geometry, has_bias=settings.bias_term, bf16=True)
         is_single = self.groups == self.channel_axis == len(shapes) == 1
         self.may_pool = is_plain and is_single and inputs <= 3 and _HAS_BLOCKED_LAYOUT
         return [(*batch, outputs, *sizes)] * len(shapes)
@@ -132,14 +132,13 @@ class Convolution(Weighted, Windowed):
         return torch.convolution(x, weight, bias, *geometry, self.groups)
 
     def _convolve_and_pool(self, x: Tensor, pooling: Pooling) -> Tensor:
-        """For images of few channels, oneDNN's own layout beats channels_last, even in bf16."""
-        fits = is_eager_cpu(x) and x.dtype == torch.float32 and not x.requires_grad
+        """For images of few channels, oneDNN's own layout beats channels_last."""
+        fits = is_eager_cpu_fp32(x, self.weight) and not x.requires_grad
         # oneDNN's maximum passes over NaN, which would hide a divergence.
         if not (fits and math.isfinite(self.weight.detach().sum())):
             return pooling.window.maximum(self.convolve(x))
-        with torch.autocast("cpu", enabled=False):
-            blocked = torch.conv2d(x.to_mkldnn(), self.weight, self.bias, 1, self.padding)
-            top = pooling.window.maximum(blocked).to_dense()
+        blocked = torch.conv2d(x.to_mkldnn(), self.weight, self.bias, 1, self.padding)
+        top = pooling.window.maximum(blocked).to_dense()
         return top.contiguous(memory_format=torch.channels_last)
 
 
