@@ -8,9 +8,10 @@ from pathlib import Path
 from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError
 from hpcdl.base.log import note
 from hpcdl.launch.allocation import Slice, slice_for_job
-from hpcdl.launch.attempt import begin_attempt, run_attempt
+from hpcdl.launch.attempt import begin_attempt
 from hpcdl.launch.console import own_console
 from hpcdl.launch.policy import History, Limits, Next, decide
+from hpcdl.launch.restarts import run_with_restarts
 from hpcdl.launch.signals import caught_signals
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.lifecycle import reason_not_to_start
@@ -52,9 +53,9 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         elif unmet:
             end = replace(end, cause="dependency", detail=unmet)
         else:
-            witness = [*own_python(), "-m", recovery.__name__, str(run.path), str(lease.attempt)]
+            witness = [*own_python(), "-m", recovery.__name__, str(run.path)]
             console = own_console("prefixed", run)
-            end = run_attempt(
+            end = run_with_restarts(
                 run, job, part, lease, signals=signals, console=console, recovery=witness
             )
         if not held.exists():

@@ -58,13 +58,16 @@ LAUNCH: Group = {
     "time": "1:30:00|90m|2h | The walltime.",
     "grace": "SECONDS | How long before the walltime to stop.",
     "stall_timeout": "SECONDS | End the attempt if a rank is silent this long.",
+    "idle_timeout": "TIME | End the job if its GPUs, or else its cores, do nothing this long.",
+    "restarts": "Restarts inside the allocation, after a killed rank or a stall.",
 }
 OWN_COMMAND: Group = {
     "env": "NAME=VALUE | For the ranks; repeatable.",
     "before": "SCRIPT | Run once on each node, first.",
     "archive": "FILE | Unpacked on each node; bin/ on PATH.",
+    "data": "NAME=PATH | Copied or unpacked to each node's disk, as {NAME}; repeatable.",
     "container": "IMAGE | Run the ranks in Apptainer.",
-    "requeue": "Warn the command before the walltime; continue it on exit 75.",
+    "requeue": "Warn the command before the walltime, and continue it in a new job.",
     "signal": "USR1 | The signal that warns the command.",
 }
 JOB: Group = {
@@ -75,13 +78,15 @@ JOB: Group = {
     "conda": "ENV | To `conda activate`.",
     "venv": "DIR | A virtual environment.",
     "stage": "PATH | Freeze this code now; repeatable.",
+    "trial": "TIME | Run this briefly first; the job starts only if that does not fail.",
+    "skip_checks": "Do not check the script's imports and launcher.",
     "sweep": "KEY=A,B | A run for each value; repeatable.",
     "metric": "NAME | What the runs are ranked by.",
     "goal": "min|max | Which end of the metric is best.",
     "throttle": "Runs of a sweep at a time.",
     "after": "RUN | Start only once this has completed.",
     "max_attempts": "How often a job may outlive its walltime.",
-    "retries": "Restarts after a node failure.",
+    "retries": "New jobs after a node failure.",
 }
 EVERY: Group = {
     **SIZE, **RANKS, **QUEUE, **JOB, **NAMING, **CLUSTER, **TRAINING, **OWN_COMMAND, **LAUNCH

@@ -40,7 +40,11 @@ def run_attempt(
     console: Console | None,
     recovery: Sequence[str] = (),
 ) -> AttemptEnd:
-    """The caller records the end. `recovery` is run on another node if this one goes down."""
+    """The caller records the end.
+
+    `recovery` is run on another node if this one goes down, with the attempt's number added.
+    """
+    recovery = recovery and [*recovery, str(lease.attempt)]
     clock = Clock(part.deadline, part.job_limit, longest_poll=timers().walltime_poll)
     context = Context(
         run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock

@@ -60,6 +60,10 @@ def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
         "completed": ("The run completed", ""),
         "cancelled": ("The run was cancelled", again),
         "dependency": ("A dependency cannot be met", f"Resume that run, then {resume}."),
+        "idle": (
+            "The idle timeout ended the job",
+            f"{read} for where the ranks were, and `hpcdl usage {run}`.",
+        ),
         "launch": ("The ranks could not be started", f"Fix that, then {resume}."),
         "lost": (
             f"The job was killed on {end.host}, or the node went down, before it could say why",
@@ -73,6 +77,7 @@ def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
             f"{who} ran out of memory" if end.rank is not None else "The job ran out of memory",
             f"Use a smaller batch, or ask for more: {resume[:-1]} --mem SIZE`.",
         ),
+        "pruned": ("The run was stopped early, as one of its sweep's worst", ""),
         "rank_failed": (f"{who} failed first; it {how}", f"{read}, fix the cause, then {resume}."),
         "signal": (f"The run was stopped by {end.signal}", again),
         "stall": (

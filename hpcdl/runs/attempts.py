@@ -14,16 +14,20 @@ from hpcdl.runs.dependencies import tell_followers
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import FORMAT, read_typed, write_json
 
-State = Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "unknown"]
+State = Literal[
+    "pending", "running", "completed", "pruned", "failed", "cancelled", "timeout", "unknown"
+]
 
 Cause = Literal[
     "completed",
     "cancelled",
     "dependency",  # a run named by --after did not complete
+    "idle",  # --idle-timeout
     "launch",  # the ranks never started
     "lost",  # the supervisor was killed, and left no record
     "node_failure",
     "out_of_memory",
+    "pruned",  # by --halving
     "rank_failed",
     "signal",  # told to stop from outside: preemption, Ctrl-C
     "stall",

@@ -75,18 +75,29 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     before: str | None = None
     stage: list[str] = []
+    data: list[str] = []
+    trial: str | None = None
+    skip_checks: bool = False
 
     sweep: list[str] = []
+    points: str | None = None
+    samples: Count | None = None
+    seed: Annotated[int, Meta(ge=0, le=1 << 32)] | None = None
+    pack: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
+    halving: bool = False
     metric: str | None = None
     goal: str | None = None
     throttle: Count | None = None
     after: list[str] = []
+    after_any: list[str] = []
     requeue: bool = False
     signal: str | None = None
     grace: Seconds | None = None
     max_attempts: Count = 50
     retries: PerNode = 0
+    restarts: PerNode = 0
     stall_timeout: Seconds | None = None
+    idle_timeout: str | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, default) in _fields().items():
@@ -110,10 +121,10 @@ class Request(Struct, kw_only=True, omit_defaults=True):
             raise InputError("give either --solver or a command after --, not both.")
         if self.conda and self.venv:
             raise InputError("give either --conda or --venv, not both.")
-        if self.time is not None:
-            parse_seconds(self.time, "--time")
-        if self.time_min is not None:
-            parse_seconds(self.time_min, "--time-min")
+        for name in ("time", "time_min", "trial", "idle_timeout"):
+            if (text := getattr(self, name)) is not None:
+                parse_seconds(text, flag_of(name))
+        parse_data(self.data)
         if self.mem is not None:
             parse_mib(self.mem, "--mem")
         if self.goal not in (None, "min", "max"):
@@ -145,6 +156,19 @@ def parse_assignments(texts: Sequence[str]) -> dict[str, str]:
         if "=" not in text:
             raise InputError(f"--env number {number} has no value. Write NAME=VALUE.")
     return {text.partition("=")[0]: text.partition("=")[2] for text in texts}
+
+
+def parse_data(texts: Sequence[str]) -> dict[str, str]:
+    """Each --data's path by its name."""
+    paths: dict[str, str] = {}
+    for text in texts:
+        name, _, path = text.partition("=")
+        if not (path and re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII)):
+            raise InputError(f"--data cannot be {text!r}. Write NAME=PATH, as in train=images.tar.")
+        if name.upper() in map(str.upper, paths):
+            raise InputError(f"--data names {name} twice. Give each its own name.")
+        paths[name] = path
+    return paths
 
 
 def parse_gpu_indices(text: str | None) -> list[int] | None:
