@@ -1,7 +1,9 @@
 """Durations and memory sizes as people write them."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterable
 
 from hpcdl.base.errors import InputError
 
@@ -42,3 +44,31 @@ def format_mib(mib: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def format_bytes(size: float) -> str:
+    """To three figures, for reading."""
+    unit = next((n for n in range(4) if size < 1000 * 1024**n), 4)
+    return f"{size / 1024**unit:.3g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[unit]}".replace(
+        "1e+03", "1000"
+    )
+
+
+def duration(seconds: float | None) -> str:
+    """To two units: 45s, 3m 20s, 2h 05m, 3d 04h."""
+    if seconds is None:
+        return ""
+    whole = round(seconds)
+    for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m")):
+        if whole >= size:
+            return f"{whole // size}{unit} {whole % size // part:02d}{part_unit}"
+    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{whole}s"
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 7`, or `ranks 0-3, 5`."""
+    ordered, spans = sorted(set(numbers)), []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(spans)}"

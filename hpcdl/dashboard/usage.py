@@ -65,7 +65,7 @@ class Usage:
         self._start()
 
     def _start(self) -> None:
-        self.cursor = MetricsCursor(self._run, self._run.path / "usage.jsonl", parse)
+        self.cursor = MetricsCursor(self._run, self._run.usage_file, parse)
         self._series: dict[str, dict[Source, _Series]] = defaultdict(dict)
         self._width, self._elapsed = 2.0, 0.0  # seconds
         self._attempt_starts: dict[float | None, float] = {}

@@ -1,39 +1,28 @@
 """Copies on a node's own disk: staged parts, remote files, and outputs on their way out."""
 
 import atexit
-import fcntl
-import hashlib
 import itertools
 import os
-import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.errors import InputError
 from hpcdl.base.files import replacing
 from hpcdl.base.log import note
+from hpcdl.base.node_copies import NodeCopy, no_scratch, private_folder
 from hpcdl.config import urls
 from hpcdl.rank.environment import SCRATCH, heartbeat
 
 _CHUNK_BYTES = 4 << 20
 _SYNC_CHUNKS = 64
-_FIX = "Set HPCDL_SCRATCH to a folder on the node's own disk that has room."
 
 
 def scratch_folder() -> Path:
     root = os.environ.get(SCRATCH) or os.environ.get("TMPDIR") or tempfile.gettempdir()
-    folder = Path(root) / f"hpcdl-data-{os.getuid()}"
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise _no_scratch(folder, error) from None
-    if folder.lstat().st_uid != os.getuid():
-        raise HpcdlError(f"{folder} belongs to another user. Set HPCDL_SCRATCH to another folder.")
-    return folder
+    return private_folder(root)
 
 
 def local_file(location: str, *, stage: bool = False) -> Path:
@@ -107,44 +96,19 @@ def writing_folder(location: str, *, last: str = "") -> Iterator[Path]:
             for file in sorted(files, key=lambda file: file == folder / last):
                 upload(file, f"{location}/{file.relative_to(folder)}")
     except OSError as error:
-        raise _no_scratch(scratch_folder(), error) from error
+        raise no_scratch(scratch_folder(), error) from error
 
 
 def _shared_file(location: str, version: list[Any], write: Callable[[Path], None]) -> Path:
     """The first rank of a node to ask writes the file, and the last to exit removes it."""
-    key = hashlib.sha256(ascii([location, version]).encode()).hexdigest()[:20]
-    folder = scratch_folder() / key
-    file = folder / urls.name_of(location)
+    parent, name = scratch_folder(), urls.name_of(location)
     try:
-        in_use = os.open(f"{folder}.use", os.O_CREAT | os.O_RDWR, 0o600)
-        _lock(in_use, fcntl.LOCK_SH)
-        atexit.register(_remove_if_unused, folder, in_use)
-        with open(f"{folder}.write", "w") as writer_lock:
-            _lock(writer_lock.fileno(), fcntl.LOCK_EX)
-            if not file.exists():
-                shutil.rmtree(folder, ignore_errors=True)  # what a killed writer left
-                folder.mkdir(exist_ok=True)
-                with replacing(file, fix=_FIX) as aside:
-                    write(aside)
+        copy = NodeCopy(parent, [location, version], heartbeat)  # waiting is not a stall
+        atexit.register(copy.release)
+        copy.make(lambda folder: write(folder / name))
     except OSError as error:
-        raise _no_scratch(file, error) from error
-    return file
-
-
-def _lock(descriptor: int, mode: int) -> None:
-    while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        heartbeat()  # waiting for another rank's copy is not a stall
-        time.sleep(0.05)
-
-
-def _remove_if_unused(folder: Path, in_use: int) -> None:
-    with suppress(OSError):
-        fcntl.flock(in_use, fcntl.LOCK_UN)
-        fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder)
-    os.close(in_use)
+        raise no_scratch(parent / name, error) from error
+    return copy.folder / name
 
 
 def _download(url: str, about: dict[str, Any], copy: Path) -> None:
@@ -167,9 +131,5 @@ def _copy(original: IO[bytes], copy: Path) -> None:
                 if next(chunks) % _SYNC_CHUNKS == 0:  # one long sync would look like a stall
                     os.fsync(file.fileno())
             except OSError as error:  # not the server's fault, so not worth a retry
-                raise _no_scratch(copy, error) from error
+                raise no_scratch(copy, error) from error
             heartbeat()
-
-
-def _no_scratch(path: Path, error: OSError) -> HpcdlError:
-    return HpcdlError(f"cannot write {path}: {error.strerror or error}. {_FIX}")

@@ -5,7 +5,7 @@ attempts can run side by side.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from hpcdl.base.errors import HpcdlError
@@ -16,6 +16,7 @@ from hpcdl.launch.console import Console
 from hpcdl.launch.context import Context
 from hpcdl.launch.signals import SignalInbox
 from hpcdl.launch.supervisor.loop import Supervisor
+from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd
@@ -39,6 +40,7 @@ def run_attempt(
     signals: SignalInbox,
     console: Console | None,
     recovery: Sequence[str] = (),
+    will_restart: Callable[[AttemptEnd], bool] = lambda end: False,
 ) -> AttemptEnd:
     """The caller records the end.
 
@@ -51,7 +53,8 @@ def run_attempt(
     )
     with run.held() as held, clock.running():
         with _renewing(held, lease, clock) as called_off, closing(Output(held, console)) as output:
-            end = Supervisor(context, output).supervise(signals, called_off, recovery)
+            supervisor = Supervisor(context, output, Observer(context, held, output))
+            end = supervisor.supervise(signals, called_off, recovery, will_restart)
         if end.state != "completed" and submissions.is_cancelled(held):
             end = AttemptEnd(
                 state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable

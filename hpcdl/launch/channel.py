@@ -3,6 +3,7 @@
 import json
 import math
 import socket
+import threading
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +23,7 @@ class Channel(Generic[Incoming]):
         self.peer_address: str = connection.getpeername()[0]
         self._incoming = incoming
         self._unread = b""
+        self._sending = threading.Lock()
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The peer's kernel answers these probes, so a suspended job is not taken for a dead node.
@@ -37,7 +39,7 @@ class Channel(Generic[Incoming]):
     def send(self, message: Message) -> None:
         # Not msgspec's own JSON: it refuses the lone surrogates of text that is not UTF-8.
         line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
-        with suppress(OSError):  # a lost peer shows up in `receive`
+        with self._sending, suppress(OSError):  # a lost peer shows up in `receive`
             self.socket.sendall(line)
 
     def receive(self) -> list[Incoming] | None:

@@ -1,5 +1,6 @@
 """What the supervisor adds to a rank's environment. See schedulers/variables.py for the rest."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +8,20 @@ from pathlib import Path
 from hpcdl.launch.context import Context
 from hpcdl.launch.placement import Node
 from hpcdl.rank import environment as rank_variables
+from hpcdl.rank.importing import STAGED
 from hpcdl.runs.leases import lease_file
 from hpcdl.schedulers import variables as reach
 from hpcdl.schedulers.variables import KMP_AFFINITY as KMP_AFFINITY
+
+PACKAGE = Path(rank_variables.__file__).parents[1]
+SITE = PACKAGE / "rank" / "site"
+
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "WANDB_MODE": "offline",
+}
 
 
 def job_variables(context: Context) -> dict[str, str]:
@@ -32,6 +44,14 @@ def job_variables(context: Context) -> dict[str, str]:
         "PYTHONFAULTHANDLER": "1",  # stacks on a crash, and on the stall timeout's SIGABRT
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if not job.site.internet:
+        defaults |= _OFFLINE
+    if part.hide_gpus and part.size > 1:  # else accelerate leaves each rank in a world of one
+        defaults["ACCELERATE_USE_CPU"] = "true"
+    if job.request.requeue:
+        variables[rank_variables.REQUEUE] = "1"
+    if job.staged:
+        variables[STAGED] = "\n".join(path for pair in job.staged.items() for path in pair)
     if job.is_builtin:
         defaults |= _tuning()
         variables |= reach.for_own_ranks(part.environment)
@@ -61,6 +81,12 @@ def rank_variables_of(
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),  # torch prefers it to OMP_NUM_THREADS
     }
+
+
+def with_site(python_path: str) -> str:
+    """With the folder first whose sitecustomize.py every Python of a rank runs."""
+    others = (folder for folder in python_path.split(os.pathsep) if folder != str(SITE))
+    return os.pathsep.join([str(SITE), *(others if python_path else ())])
 
 
 def intel_openmp() -> Path | None:

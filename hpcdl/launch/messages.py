@@ -4,13 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-BEFORE = -1  # stands for the --before script where a rank is expected
+# Where a rank is expected, these stand for the --before script and the copying of --data.
+BEFORE, STAGING = -1, -2
 
 # How much output an agent may send that the supervisor has not yet made room for. It fits in a
 # socket's buffer: the kernel takes a connection that stays full for a dead one.
 OUTPUT_WINDOW = 48 << 10
 
 Stream = Literal["stdout", "stderr", "beat"]
+Reaction = Literal["none", "fatal", "caught", "ignored"]  # of a rank, to the signals sent to it
+Mark = tuple[int, str, str]  # a process id, a name from rank/probe.py, and a value
 
 
 class Ticket(Struct, kw_only=True):
@@ -59,7 +62,14 @@ class PrepareNode(Message, kw_only=True):
     gpus: GpuOrder
     interface: str | None
     scratch: str | None
+
+
+class StageData(Message, kw_only=True):
+    """The places are told in one line of JSON, as STAGING's standard output."""
+
+    paths: dict[str, str]
     archive: str | None
+    scratch: str
 
 
 class StartRank(Message, kw_only=True):
@@ -72,6 +82,7 @@ class StartRank(Message, kw_only=True):
 
 class SignalRanks(Message):
     number: int
+    finds_handler: bool = False  # behind a wrapper, which would only die of it
 
 
 class RoomForOutput(Message):
@@ -82,18 +93,25 @@ class DumpStacks(Message):
     pass
 
 
+class SampleStacks(Message):
+    name: str
+    seconds: float
+
+
 class Dismiss(Message):
-    pass
+    keeps_data: bool = False  # for a restart
 
 
 Order = (
     SetEnvironment
     | BeWitness
     | PrepareNode
+    | StageData
     | StartRank
     | SignalRanks
     | RoomForOutput
     | DumpStacks
+    | SampleStacks
     | Dismiss
 )
 
@@ -116,6 +134,7 @@ class NodePrepared(Message, kw_only=True):
     gpus: list[str] = []
     container_flags: list[str] = []
     warnings: list[str] = []
+    probes: str | None = None  # holds each rank's probe folder
 
 
 class OrderFailed(Message):
@@ -137,6 +156,64 @@ class RankExited(Message):
     rank: int
     code: int
     out_of_memory: bool
+    reaction: Reaction = "none"
+
+
+class Marked(Message):
+    rank: int
+    marks: list[Mark]  # those that are new
+
+
+class GpuReading(Struct, kw_only=True):
+    """What a device cannot tell is None."""
+
+    index: int  # as the ranks count them
+    busy: float | None = None  # percent
+    memory_mib: float | None = None
+    total_mib: float | None = None
+    watts: float | None = None
+    limit_watts: float | None = None
+
+
+class Used(Message, kw_only=True):
+    """By an agent's ranks, since its last such message."""
+
+    seconds: float
+    cpu_seconds: float = 0.0
+    worker_cpu_seconds: float = 0.0
+    workers: int = 0
+    memory_mib: float = 0.0  # the peak
+    virtual_mib: float = 0.0
+    read_mib: float = 0.0
+    written_mib: float = 0.0
+    stored_mib: float = 0.0  # what of that went to a disk
+    gpus: list[GpuReading] = []
+
+
+class Sample(Struct, kw_only=True):
+    frames: list[str]  # innermost first, as "function (file:line)"
+    is_blocked: bool = False
+    count: int = 1
+
+
+class Collective(Struct, kw_only=True):
+    group: str
+    number: int
+    name: str
+
+
+class RankStack(Struct, kw_only=True):
+    rank: int = 0
+    host: str = ""
+    state: Literal["running", "stopped", "exited", "silent"] = "running"
+    samples: list[Sample] = []  # the most frequent first
+    collectives: list[Collective] = []
+    joined_as: int | None = None
+
+
+class StacksSampled(Message):
+    name: str
+    stack: RankStack
 
 
 class DumpingStack(Message):
@@ -148,4 +225,15 @@ class Signalled(Message):
     number: int
 
 
-Report = Hello | NodePrepared | OrderFailed | RankOutput | RankExited | DumpingStack | Signalled
+Report = (
+    Hello
+    | NodePrepared
+    | OrderFailed
+    | RankOutput
+    | RankExited
+    | Marked
+    | Used
+    | DumpingStack
+    | StacksSampled
+    | Signalled
+)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.units import duration as duration
 from hpcdl.monitor.status import Status
 from hpcdl.runs.following import is_main_test, recent_records
 from hpcdl.runs.metrics import PLACE_KEYS, Record, finite, measurements
@@ -97,17 +98,6 @@ def facts(status: Status, progress: Progress) -> list[tuple[str, str]]:
         ("walltime left", duration(walltime) + is_short * ", too little to finish in this attempt"),
     ]
     return [(label, text) for label, text in rows if text]
-
-
-def duration(seconds: float | None) -> str:
-    """To two units: 45s, 3m 20s, 2h 05m, 3d 04h."""
-    if seconds is None:
-        return ""
-    whole = round(seconds)
-    for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m")):
-        if whole >= size:
-            return f"{whole // size}{unit} {whole % size // part:02d}{part_unit}"
-    return f"{whole // 60}m {whole % 60:02d}s" if whole >= 60 else f"{whole}s"
 
 
 def _seconds_left(steps: list[Record], max_iter: int, now: float) -> float | None:

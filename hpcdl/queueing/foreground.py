@@ -13,6 +13,7 @@ from hpcdl.launch.allocation import Slice, slice_here
 from hpcdl.launch.attempt import begin_attempt, run_attempt
 from hpcdl.launch.console import Console
 from hpcdl.launch.network import is_this_host
+from hpcdl.launch.restarts import run_with_restarts
 from hpcdl.launch.signals import caught_signals
 from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.prepare import default_name
@@ -70,7 +71,7 @@ def run_here(run: RunDir, job: Job, part: Slice, console: Console | None) -> Att
     with caught_signals() as signals:
         lease = open_run(run, job, part)
         with run.held() as held:
-            end = run_attempt(run, job, part, lease, signals=signals, console=console)
+            end = run_with_restarts(run, job, part, lease, signals=signals, console=console)
             if not held.exists():
                 raise HpcdlError(f"{run.path} has been deleted, so its ranks were stopped.")
             record_end(held, end)

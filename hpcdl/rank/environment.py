@@ -20,6 +20,7 @@ ENGINE = "HPCDL_ENGINE"  # horovod or torch, as settled by the launcher
 GPUS = "HPCDL_GPUS"  # GPUs granted on this node, all of them visible; 0 means the CPU
 HEARTBEAT_FD = "HPCDL_HEARTBEAT_FD"
 SCRATCH = "HPCDL_SCRATCH"  # a folder on the node's own disk
+DATA = "HPCDL_DATA_"  # and the NAME of a --data, in capitals: its place on this node
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
 LAUNCH_ID = "HPCDL_LAUNCH_ID"  # the same for all ranks that a scheduler's launcher started together
 

@@ -12,10 +12,12 @@ MARKS_FILE = "marks"  # a line each: the process id, the mark, and a value
 
 PYTHON = "python"  # with its executable
 LISTENS = "listens"  # it asks `should_stop`
-STOPS = "stops"  # it was told to stop, or asked to be continued
+STOPS = "stops"  # which told it to
+ASKS = "asks"  # to be continued
 LOGS = "logs"  # it records its own metrics
 OPTIMIZES = "optimizes"
-JOINED = "joined"  # a process group, with its rank there if that is known
+JOINED = "joined"  # a process group of torch's, with its rank there
+USES_MPI = "mpi"
 
 _made: set[tuple[int, str]] = set()
 

@@ -33,7 +33,7 @@ def start() -> None:
 
 
 def _joined_by_mpi(module: Any) -> None:
-    probe.mark(probe.JOINED)
+    probe.mark(probe.USES_MPI)
 
 
 def _watch_process_groups(module: Any) -> None:

@@ -73,7 +73,7 @@ class Poll:
 
 def requeue() -> NoReturn:
     """End this rank, asking for the job to be continued."""
-    probe.mark(probe.STOPS)  # a wrapper may lose the exit status
+    probe.mark(probe.ASKS)  # a wrapper may lose the exit status
     sys.exit(EXIT_CONTINUE)
 
 

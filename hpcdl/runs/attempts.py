@@ -37,6 +37,12 @@ Cause = Literal[
 ]
 
 DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Horovod has been shut down|"
+    r"HorovodInternalError|remote process exited|failed to recv|lost (its|a) peer",
+    re.IGNORECASE,
+)
+_GPU_MEMORY = re.compile(r"(CUDA|HIP|XPU)( error:)? out of memory|CU\w+_ALLOC_FAILED|\bGPU \d")
 _RESERVED_BYTES = 4096
 
 
@@ -52,9 +58,22 @@ class AttemptEnd:
     exit_code: int | None = None
     resumable: bool = False  # the ranks asked to be continued
     continued: bool = False  # and the job went back in the queue
+    restarted: bool = False  # in the same allocation
+    was_stopping: bool = False  # it had been warned, or told to stop, when it failed
+    # How a user's command took the warning: it exited 75, died of it, exited 0, or had to be killed.
+    reaction: Literal["asked", "died", "exited", "outlasted"] | None = None
+    reacted_seconds: float | None = None
     iterations: int | None = None
+    first_logged: list[float] | None = None  # the epoch and step of a user's command's metrics
+    last_logged: list[float] | None = None
+    has_saved: bool | None = None  # it wrote a file that is no log. None if nobody looked
     disk_was_full: bool = False
     ended_at: float = field(default_factory=time.time)
+
+    @property
+    def is_gpu_memory(self) -> bool:
+        """For the cause `out_of_memory`."""
+        return bool(_GPU_MEMORY.search(self.detail))
 
 
 def numbers_in(folder: Path) -> list[int]:

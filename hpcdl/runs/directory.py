@@ -110,6 +110,28 @@ class RunDir:
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def usage_file(self) -> Path:
+        """A row for each node and interval."""
+        return self.path / "usage.jsonl"
+
+    @property
+    def usage_totals_file(self) -> Path:
+        return self.path / "usage.json"
+
+    @property
+    def warnings_file(self) -> Path:
+        return self.path / "warnings.json"
+
+    @property
+    def unfinished_lines_file(self) -> Path:
+        """The lines that ranks have begun and not ended, such as progress bars."""
+        return self.logs / "unfinished.txt"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / "requests"
+
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank{rank}.log"
 

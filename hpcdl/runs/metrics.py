@@ -20,8 +20,12 @@ _decode = msgspec.json.Decoder().decode
 
 
 def append(run: RunDir, record: Mapping[str, Any]) -> None:
-    """Add a record. Closing the file each time is what shows it to other NFS clients."""
-    line = json.dumps(finite_or_null(record)).encode() + b"\n"
+    extend(run, [record])
+
+
+def extend(run: RunDir, records: Iterable[Mapping[str, Any]]) -> None:
+    """Add records. Closing the file each time is what shows them to other NFS clients."""
+    line = b"".join(json.dumps(finite_or_null(record)).encode() + b"\n" for record in records)
     try:
         with run.metrics_file.open("a+b") as file:
             if size := file.tell():

@@ -66,7 +66,10 @@ class Job(Struct, kw_only=True):
     training: TrainingPlan | None = None
     sweep: dict[str, str] = {}
     git: GitState | None = None
+    staged: dict[str, str] = {}  # each --stage path, and its frozen copy
+    is_trial: bool = False
     python: str = sys.executable
+    python_choice: dict[str, str] = {}  # PATH and the like, in the shell that submitted it
     created_at: float = field(default_factory=time.time)
 
     @property

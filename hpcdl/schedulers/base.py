@@ -107,6 +107,8 @@ class Scheduler(ABC):
     raising_priority_needs_rights: ClassVar[bool] = False
     other_cluster_mark: ClassVar[str | None] = None  # in a directive that sends the job there
 
+    job_variables: ClassVar[tuple[str, ...]] = ()  # those of a job that `entering` needs
+
     # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
     id_shape: ClassVar[str] = r"(\d+)"
     id_sentences: ClassVar[tuple[str, ...]] = ()
@@ -256,6 +258,13 @@ class Scheduler(ABC):
     @abstractmethod
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         """How to start one task on each of the hosts whose indices are in `remote`."""
+
+    def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
+        """How to start a command, from outside, in the running job that has these variables."""
+        raise InputError(
+            f"{self.title} has no way to start a command inside a running job. "
+            f"Where the site allows it, `ssh {host}` reaches the node."
+        )
 
     def down_hosts(self) -> set[str]:
         """Short names. Only a scheduler that keeps a dead node's jobs running need say."""

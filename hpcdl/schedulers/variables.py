@@ -45,7 +45,7 @@ _RANK = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_* HOROVOD_CROSS_* HOROVOD_GLOO_RENDEZVOUS_*
     HPCDL_RUN_DIR HPCDL_JOB_NAME HPCDL_ATTEMPT HPCDL_DEADLINE* HPCDL_GRACE HPCDL_ENGINE HPCDL_GPUS
     HPCDL_HEARTBEAT_FD HPCDL_TERMINAL HPCDL_LAUNCH_ID HPCDL_ARCHIVE HPCDL_SWEEP_* HPCDL_ADDED
-    HPCDL_SUBMISSION
+    HPCDL_SUBMISSION HPCDL_PROBE HPCDL_STAGED HPCDL_REQUEUE HPCDL_DATA_*
 """
 # By the variable that shows that we are inside such a job. Outside, QUEUE is the user's word.
 _SET_BY_JOB = {
@@ -106,6 +106,12 @@ _TASK_SHAPE = """
     SLURM_TIMELIMIT SLURM_HOSTFILE S*_EXPORT_ENV
 """
 
+# Sites name a job's folder on the node's own disk in these.
+LOCAL_DISKS = ("SLURM_TMPDIR", "SLURM_SCRATCH", "PBS_JOBFS", "LOCAL_SCRATCH", "L_SCRATCH_JOB")
+# What says which Python is active in a shell.
+_PYTHON_CHOICE = "PATH VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYTHONPATH LD_LIBRARY_PATH"
+_python_choice = ContextVar[Environment]("python_choice", default={})  # noqa: B039
+
 # These describe one node or one task, so the first node's values must not reach the others.
 _NODE_LOCAL = f"""
     {_GPU_GRANTS} HOSTNAME TMPDIR TMP OMPI_* PMIX_* PMI_* SSH_*
@@ -126,6 +132,10 @@ def for_new_job(script: str, *, on_this_machine: bool = False) -> dict[str, str]
     outer = [names for sign, names in _SET_BY_JOB.items() if sign in shell]
     kept = _without(shell, _PREFERENCES, _RANK, _HOST_LISTS, *outer)
     kept |= _only(shell, _NOT_THE_JOB_S)
+    if chosen := _python_choice.get():
+        # Today's PATH comes after, since the scheduler's commands may have moved.
+        folders = dict.fromkeys(f"{chosen.get('PATH', '')}:{kept.get('PATH', '')}".split(":"))
+        kept = {**_without(kept, _PYTHON_CHOICE), **chosen, "PATH": ":".join(filter(None, folders))}
     if tag := _tag.get():
         kept[TAG] = tag
     if on_this_machine:  # it can use no other GPUs than this process can
@@ -141,6 +151,21 @@ def tagging(tag: str) -> Iterator[None]:
         yield
     finally:
         _tag.reset(token)
+
+
+def python_choice() -> dict[str, str]:
+    """This shell's, to be kept for `with_python_choice`."""
+    return _only(_before_the_supervisor(after_set_up()), _PYTHON_CHOICE)
+
+
+@contextmanager
+def with_python_choice(choice: Environment) -> Iterator[None]:
+    """A job that is submitted in the block finds the Python that another shell did."""
+    token = _python_choice.set(choice)
+    try:
+        yield
+    finally:
+        _python_choice.reset(token)
 
 
 def take_own_tag() -> str | None:

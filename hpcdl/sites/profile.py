@@ -142,6 +142,8 @@ class Site(Struct, kw_only=True):
     setup: list[str] = []
     scratch: str | None = None
     interface: str | None = None
+    internet: bool = True
+    trial_queue: str | None = None
     poll_seconds: Annotated[float, Meta(gt=0)] = 2.0
 
     def __post_init__(self) -> None:

@@ -3,5 +3,5 @@
 from hpcdl.moved import named_forwarder
 
 __getattr__ = named_forwarder(
-    prepare_node="launch.node.preparation", unpack_archive="launch.node.preparation"
+    prepare_node="launch.node.preparation", unpack_archive="launch.node.staging"
 )

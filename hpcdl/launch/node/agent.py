@@ -10,23 +10,28 @@ import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from hpcdl.base.errors import HpcdlError, reported_errors
+from hpcdl.base.gpu_vendors import NVIDIA
+from hpcdl.base.node_copies import private_folder
 from hpcdl.base.processes import machine_id, oom_kills
 from hpcdl.launch import messages
 from hpcdl.launch.channel import Channel
-from hpcdl.launch.messages import Order, Stream, Ticket
+from hpcdl.launch.messages import STAGING, Order, Stream, Ticket
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import allowed_cpus
+from hpcdl.launch.node.gpu_meter import GpuMeter
 from hpcdl.launch.node.guard import Guard, GuardLostError
-from hpcdl.launch.node.preparation import prepare_node, unpack_archive
+from hpcdl.launch.node.meter import Meter
+from hpcdl.launch.node.preparation import prepare_node
 from hpcdl.launch.node.process import RankProcess
 from hpcdl.launch.signals import SignalInbox, caught_signals
-from hpcdl.rank.environment import SCRATCH
+from hpcdl.schedulers.variables import own_python
 
 PIPE_BYTES = 1 << 20  # the most that a pipe holds
 
@@ -43,6 +48,9 @@ class Agent:
         self.oom_kills_before = oom_kills()
         self.room = messages.OUTPUT_WINDOW
         self.dismissed = False
+        self.gpus: GpuMeter | None = None
+        self._gpu_names: list[str] = []
+        self._meter: Meter | None = None
 
     def serve(self, signals: SignalInbox) -> None:
         while not self.dismissed:
@@ -82,31 +90,58 @@ class Agent:
                 self.guard.run_at_exit([*order.command, *supervisor], order.environment)
             case messages.PrepareNode():
                 self.channel.send(self._prepare(order))
+            case messages.StageData():
+                self._stage(order)
             case messages.StartRank():
-                environment, cwd = {**os.environ, **order.environment}, os.path.abspath(order.cwd)
-                child = RankProcess(order.command, environment, cwd, order.cpus, self.guard)
-                self.running[order.rank] = child
-                self.pipes |= {pipe: (order.rank, name) for pipe, name in child.streams.items()}
+                self._start(order)
             case messages.SignalRanks():
-                for child in self.running.values():
-                    child.signal(order.number)
+                for child in self._ranks().values():
+                    child.signal(order.number, finds_handler=order.finds_handler)
             case messages.RoomForOutput():
                 self.room += order.size
             case messages.DumpStacks():
-                for rank, child in self.running.items():
+                for rank, child in self._ranks().items():
                     self.channel.send(messages.DumpingStack(rank, child.dump_stacks()))
+            case messages.SampleStacks():
+                for pair in self._ranks().items():
+                    threading.Thread(target=self._sample, args=[order, *pair], daemon=True).start()
             case messages.Dismiss():
+                if order.keeps_data:
+                    self.guard.remove_copies_at_exit(None)
                 self.dismissed = True
 
     def _prepare(self, order: messages.PrepareNode) -> messages.NodePrepared:
         node = prepare_node(order, self.channel.socket.getsockname()[0], self.claims)
-        if order.archive:
-            import tempfile
-
-            folder = Path(tempfile.mkdtemp(prefix="hpcdl-", dir=node.environment[SCRATCH]))
-            self.guard.remove_at_exit(folder)
-            node.environment |= unpack_archive(Path(order.archive), folder)
+        if node.probes:
+            self.guard.remove_at_exit(Path(node.probes))
+        self._gpu_names = node.gpus if node.environment.get(NVIDIA.variable) else []
         return node
+
+    def _stage(self, order: messages.StageData) -> None:
+        self.guard.remove_copies_at_exit(private_folder(order.scratch))
+        text = json.dumps(msgspec.to_builtins(order))
+        command = [*own_python(), "-m", "hpcdl.launch.node.staging", text]
+        self._start(
+            messages.StartRank(rank=STAGING, command=command, environment={}, cwd="/", cpus=[])
+        )
+
+    def _start(self, order: messages.StartRank) -> None:
+        environment, cwd = {**os.environ, **order.environment}, os.path.abspath(order.cwd)
+        child = RankProcess(order.command, environment, cwd, order.cpus, self.guard)
+        self.running[order.rank] = child
+        self.pipes |= {pipe: (order.rank, name) for pipe, name in child.streams.items()}
+        if order.rank >= 0 and not self._meter:
+            self.gpus = GpuMeter(self._gpu_names) if self._gpu_names else None
+            self._meter = Meter(self.guard.pid, self.running, self.gpus, self.channel.send)
+
+    def _ranks(self) -> dict[int, RankProcess]:
+        return {rank: child for rank, child in self.running.items() if rank != STAGING}
+
+    def _sample(self, order: messages.SampleStacks, rank: int, child: RankProcess) -> None:
+        from hpcdl.launch.node.stacks import sample_rank
+
+        stack = sample_rank(rank, child, order.name, order.seconds)
+        self.channel.send(messages.StacksSampled(order.name, stack))
 
     def _relay(self, pipe: int, most: int) -> None:
         with suppress(BlockingIOError):
@@ -124,9 +159,13 @@ class Agent:
                 # Room or not: its last words say why it ended.
                 for pipe in [pipe for pipe, (owner, _) in self.pipes.items() if owner == rank]:
                     self._relay(pipe, PIPE_BYTES)
+                if self._meter:
+                    self._meter.send_marks()
+                    if code or len(self._ranks()) == 1:
+                        self._meter.report_now()
                 del self.running[rank]
                 out_of_memory = code in (-9, 137) and oom_kills() > self.oom_kills_before
-                self.channel.send(messages.RankExited(rank, code, out_of_memory))
+                self.channel.send(messages.RankExited(rank, code, out_of_memory, child.reaction))
 
 
 def connect(ticket: Ticket) -> Channel[Order]:
@@ -153,9 +192,12 @@ def main(ticket_file: str, identity: str, guard: Guard, signals: SignalInbox) ->
         agent.serve(signals)
     finally:
         guard.kill_all()
+        if agent.gpus:
+            agent.gpus.close()
     if agent.dismissed:
         guard.run_at_exit([], {})
         agent.relay_the_rest()
+        guard.clean_up()
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ import msgspec
 from hpcdl.launch.node import descendants
 from hpcdl.launch.node.guard_messages import (
     EXIT,
+    CleanUp,
     KillAll,
     RemoveAtExit,
+    RemoveCopiesAtExit,
     Request,
     RunAtExit,
     Signal,
@@ -31,7 +33,7 @@ class Guard:
         descendants.adopt_orphans()  # should the guard be killed
         self._socket, far = socket.socketpair()
         self._exits, exits = os.pipe()
-        fork_guard(far, exits)
+        self.pid = fork_guard(far, exits)
         far.close()
         os.close(exits)
 
@@ -62,6 +64,13 @@ class Guard:
 
     def remove_at_exit(self, folder: Path) -> None:
         self._ask(RemoveAtExit(str(folder)))
+
+    def remove_copies_at_exit(self, folder: Path | None) -> None:
+        self._ask(RemoveCopiesAtExit(str(folder) if folder else None))
+
+    def clean_up(self) -> None:
+        """A scheduler may kill the guard as soon as the agent has ended."""
+        self._ask(CleanUp())
 
     def run_at_exit(self, command: list[str], environment: Mapping[str, str]) -> None:
         """Replaces any command given before; an empty one means none."""

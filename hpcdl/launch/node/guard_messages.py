@@ -33,12 +33,22 @@ class RemoveAtExit(Struct, tag=True):
     folder: str
 
 
+class RemoveCopiesAtExit(Struct, tag=True):
+    """Those in the folder that nobody uses by then. None takes the request back."""
+
+    folder: str | None
+
+
+class CleanUp(Struct, tag=True):
+    """Remove now what was to be removed at exit."""
+
+
 class RunAtExit(Struct, tag=True):
     command: list[str]
     environment: dict[str, str]
 
 
-Request = Start | Signal | KillAll | RemoveAtExit | RunAtExit
+Request = Start | Signal | KillAll | RemoveAtExit | RemoveCopiesAtExit | CleanUp | RunAtExit
 
 
 def send(connection: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:

@@ -17,15 +17,19 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import msgspec
 
+from hpcdl.base.node_copies import remove_unused
 from hpcdl.base.processes import is_stopped, signal_sessions
 from hpcdl.launch.node import descendants
 from hpcdl.launch.node.guard_messages import (
     EXIT,
+    CleanUp,
     KillAll,
     RemoveAtExit,
+    RemoveCopiesAtExit,
     Request,
     RunAtExit,
     Signal,
@@ -37,12 +41,12 @@ from hpcdl.launch.signals import STOP_SIGNALS, SignalInbox, caught_signals
 from hpcdl.rank.environment import HEARTBEAT_FD
 
 
-def fork_guard(connection: socket.socket, exits: int) -> None:
+def fork_guard(connection: socket.socket, exits: int) -> int:
     """It takes requests from `connection`, and writes the ends of what it started to `exits`."""
     agent = os.getpid()
     # A scheduler's warning reaches every process, and the ranks need a guard until they end.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if os.fork() == 0:
+    if (pid := os.fork()) == 0:
         try:
             _detach(keep=[connection.fileno(), exits, *_hydra_socket()])
             with caught_signals(signal.SIGCHLD) as signals:
@@ -51,6 +55,7 @@ def fork_guard(connection: socket.socket, exits: int) -> None:
         finally:
             os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
 
 
 class _GuardProcess:
@@ -59,6 +64,7 @@ class _GuardProcess:
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._sessions: list[int] = []
         self._folders: list[str] = []
+        self._copies: str | None = None
         self._last = RunAtExit([], {})
         descendants.adopt_orphans()
 
@@ -68,8 +74,7 @@ class _GuardProcess:
                 self._follow_agent(signals)
         finally:
             self._kill_all()
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)
+        self._clean_up()
         if command := self._last.command:
             for descriptor in _hydra_socket():
                 os.close(descriptor)
@@ -112,6 +117,10 @@ class _GuardProcess:
                 self._kill_all()
             case RemoveAtExit():
                 self._folders.append(request.folder)
+            case RemoveCopiesAtExit():
+                self._copies = request.folder
+            case CleanUp():
+                self._clean_up()
             case RunAtExit():
                 self._last = request
         return None
@@ -137,6 +146,13 @@ class _GuardProcess:
         self._running[process.pid] = process
         self._sessions.append(process.pid)
         return process.pid
+
+    def _clean_up(self) -> None:
+        while self._folders:
+            shutil.rmtree(self._folders.pop(), ignore_errors=True)
+        if self._copies:
+            remove_unused(Path(self._copies))
+            self._copies = None
 
     def _kill_all(self) -> None:
         if sys.platform != "linux":  # where orphans are not adopted

@@ -1,16 +1,25 @@
-"""Done once on each node before its ranks start: GPUs, cores, the network, the archive."""
+"""Done once on each node before its ranks start: GPUs, cores, the network, the disk."""
 
 import os
-import shutil
-from pathlib import Path
+import tempfile
+from contextlib import suppress
 
 from hpcdl.base.errors import HpcdlError
+from hpcdl.base.node_copies import private_folder
 from hpcdl.launch import network
 from hpcdl.launch.messages import NodePrepared, PrepareNode
 from hpcdl.launch.node.claims import Claims
 from hpcdl.launch.node.cpus import Core, allowed_cpus, read_cores, share_cores
 from hpcdl.launch.node.gpus import choose_gpus, hiding_gpus
 from hpcdl.rank import environment as rank_variables
+from hpcdl.schedulers.variables import LOCAL_DISKS
+
+_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "MIOPEN_USER_DB_PATH": "miopen",
+    "MIOPEN_CUSTOM_CACHE_DIR": "miopen",
+}
 
 
 def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepared:
@@ -26,8 +35,10 @@ def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepar
     temporary = os.environ.get("TMPDIR", "/tmp")
     if not os.access(temporary, os.W_OK):  # a launcher has brought another node's
         temporary = node.environment["TMPDIR"] = "/tmp"
-    scratch = os.path.expandvars(order.scratch or temporary)
-    node.environment[rank_variables.SCRATCH] = os.environ.get(rank_variables.SCRATCH, scratch)
+    scratch = _scratch(order.scratch, temporary)
+    node.environment |= {rank_variables.SCRATCH: scratch, **_compile_caches(scratch)}
+    with suppress(OSError):  # on a full disk the ranks run without
+        node.probes = tempfile.mkdtemp(prefix="hpcdl-", dir=os.path.abspath(temporary))
 
     near: list[set[int]] = [set()] * order.ranks
     if (gpus := order.gpus).count:
@@ -80,21 +91,19 @@ def _place(
     return share_cores(cores, near, limit)
 
 
-def unpack_archive(archive: Path, folder: Path) -> dict[str, str]:
-    """Unpack an environment, and return the variables that put it to use."""
-    import tarfile
-    import zipfile
+def _scratch(of_site: str | None, temporary: str) -> str:
+    if chosen := os.environ.get(rank_variables.SCRATCH) or os.path.expandvars(of_site or ""):
+        return chosen
+    offered = (os.environ.get(name, "") for name in LOCAL_DISKS)
+    return next((folder for folder in offered if os.access(folder, os.W_OK)), temporary)
 
-    try:
-        if zipfile.is_zipfile(archive):
-            shutil.unpack_archive(archive, folder, "zip")
-        else:
-            with tarfile.open(archive) as tar:
-                # Not "data": that refuses the absolute link to Python which a venv has.
-                tar.extraction_filter = getattr(tarfile, "tar_filter", None)  # from 3.10.12
-                tar.extractall(folder)
-    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
-        raise HpcdlError(f"cannot unpack {archive} into {folder}: {error}") from None
-    entries = list(folder.iterdir())
-    root = entries[0] if len(entries) == 1 and (entries[0] / "bin").is_dir() else folder
-    return {"HPCDL_ARCHIVE": str(folder), "PATH": f"{root / 'bin'}:{os.environ.get('PATH', '')}"}
+
+def _compile_caches(scratch: str) -> dict[str, str]:
+    """In a shared home, many nodes would race to write them. They are kept for the next job."""
+    with suppress(HpcdlError):
+        if "$" not in scratch:  # a variable of the site's that this job does not have
+            folder = private_folder(scratch) / "caches"
+            return {
+                name: os.environ.get(name, str(folder / kind)) for name, kind in _CACHES.items()
+            }
+    return {}

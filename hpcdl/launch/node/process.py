@@ -7,9 +7,11 @@ from contextlib import suppress
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.processes import family, is_python, is_stopped
-from hpcdl.launch.messages import Stream
+from hpcdl.launch.messages import Reaction, Stream
 from hpcdl.launch.node.guard import Guard
 from hpcdl.launch.node.guard_messages import Start
+from hpcdl.launch.node.marks import Marks
+from hpcdl.rank import probe
 
 
 class RankProcess:
@@ -21,6 +23,8 @@ class RankProcess:
         cpus: Sequence[int],
         guard: Guard,
     ) -> None:
+        self.marks = Marks(environment.get(probe.FOLDER))
+        self.reaction: Reaction = "none"
         names: tuple[Stream, ...] = ("stdout", "stderr", "beat")
         pipes = {name: os.pipe() for name in names}
         os.set_blocking(pipes["beat"][1], False)
@@ -38,9 +42,21 @@ class RankProcess:
             os.set_blocking(reader, False)
             os.close(writer)
 
-    def signal(self, number: int) -> None:
-        """To the rank alone: its loader workers would die of a signal meant as a warning."""
-        self._guard.signal(self.pid, number)
+    def signal(self, number: int, *, finds_handler: bool = False) -> None:
+        """Not to all its processes: loader workers would die of a signal meant as a warning."""
+        from hpcdl.launch.node.handlers import reaction_of, receivers
+
+        pids, reaction = [self.pid], reaction_of(self.pid, number)
+        if finds_handler:
+            pids, reaction = receivers(self.pid, number, self.marks)
+        if self.reaction in ("none", "ignored"):
+            self.reaction = reaction
+        for pid in pids:
+            if pid == self.pid:
+                self._guard.signal(pid, number)
+            else:
+                with suppress(OSError):
+                    os.kill(pid, number)
 
     def dump_stacks(self) -> bool:
         """Make Python print its stacks and end. Returns whether the rank had been stopped."""
@@ -48,7 +64,8 @@ class RankProcess:
 
         members = family([self.pid]) or [self.pid]
         was_stopped = any(map(is_stopped, members))
-        for pid in list(filter(is_python, members))[:1] or members[:1]:
+        training = [pid for pid in self.marks.pids(probe.JOINED, probe.OPTIMIZES) if pid in members]
+        for pid in (training or list(filter(is_python, members)) or members)[:1]:
             with suppress(OSError, AttributeError):
                 resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
             with suppress(OSError):

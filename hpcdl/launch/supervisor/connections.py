@@ -200,9 +200,9 @@ class Connections:
         with suppress(OSError):
             self._ticket.unlink()
 
-    def close(self) -> list[RankOutput]:
+    def close(self, *, keeps_data: bool = False) -> list[RankOutput]:
         """Has the agents kill what is left. Returns the output that had not been heard."""
-        self.broadcast(Dismiss())
+        self.broadcast(Dismiss(keeps_data))
         self._stop_listening()
         with suppress(ValueError):
             self._selector.unregister(self._wake)

@@ -4,15 +4,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from hpcdl.launch.messages import Sample
 from hpcdl.launch.signals import signal_name
+from hpcdl.launch.stack_view import activity_of, dumped_frames
 from hpcdl.launch.supervisor.launcher_errors import launcher_reason, mpi_start_failure
-from hpcdl.runs.attempts import AttemptEnd, Cause
+from hpcdl.runs.attempts import LOST_PEER, AttemptEnd, Cause
 
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Horovod has been shut down|"
-    r"HorovodInternalError|remote process exited|failed to recv|lost (its|a) peer",
-    re.IGNORECASE,
-)
 _UNREACHABLE = re.compile(
     r"No route to host|Network is unreachable|Connection (refused|timed out)|connectFullMesh|"
     r"client socket has (timed out|failed)|Name or service not known|failed to TCP connect|"
@@ -24,9 +21,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _ERROR_LINE = re.compile(r"^(\[rank\d+\]: )?([\w.]*(Error|Exception|Interrupt)\b|error:|Fatal )")
-_WAITING_FOR_PEERS = re.compile(
-    r"torch/distributed/|torch/nn/parallel/|horovod/|hpcdl/engines/|mpi4py|_engine_run_backward"
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ class RankExit:
 
 def blame_failure(exits: Sequence[RankExit]) -> AttemptEnd:
     """`exits` are the failures in the order heard, which a network may have changed."""
-    first = min(exits, key=lambda item: bool(_LOST_PEER.search("\n".join(item.stderr[-30:]))))
+    first = min(exits, key=lambda item: lost_its_peer(item.stderr))
     detail = last_error(first.stderr)
     cause: Cause = "rank_failed"
     if first.out_of_memory or _OUT_OF_MEMORY.search(detail):
@@ -82,28 +76,26 @@ def last_error(stderr: Iterable[str]) -> str:
     return re.sub(r"^(\[rank\d+\]: )?(error: )?", "", (errors or lines or [""])[-1])
 
 
+def lost_its_peer(stderr: Sequence[str]) -> bool:
+    return bool(LOST_PEER.search("\n".join(stderr[-30:])))
+
+
 def blame_stall(
     silences: Mapping[int, float],
     stopped: Collection[int],
-    stacks: Mapping[int, Sequence[str]],
+    stacks: Mapping[int, Sample],
     timeout_seconds: float,
 ) -> int:
     """A stuck rank silences the others too, but they are found waiting in a collective."""
 
     def suspicion(rank: int) -> tuple[bool, bool, bool, float]:
-        is_waiting = any(_WAITING_FOR_PEERS.search(line) for line in main_stack(stacks[rank])[:3])
         is_silent = silences[rank] > timeout_seconds / 2
-        return rank in stopped, is_silent, not is_waiting, silences[rank]
+        return rank in stopped, is_silent, activity_of(stacks[rank]) != "waiting", silences[rank]
 
     return max(silences, key=suspicion)
 
 
-def main_stack(dump: Sequence[str]) -> list[str]:
-    """The main thread's frames, innermost first. faulthandler prints that thread last."""
-    frames: list[str] = []
-    for line in dump:
-        if line.startswith(("Thread 0x", "Current thread 0x", "Stack (most")):
-            frames = []
-        elif line.startswith('  File "'):
-            frames.append(line.strip())
-    return frames
+def dumped_stack(stderr: Sequence[str]) -> Sample:
+    """A rank that has been in one backward pass for a whole timeout is waiting there."""
+    frames = dumped_frames(stderr)
+    return Sample(frames=frames, is_blocked="backward" in "".join(frames[:1]).partition(" ")[0])

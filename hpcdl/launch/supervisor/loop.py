@@ -4,26 +4,28 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError
 from hpcdl.base.secrets import without
 from hpcdl.base.units import counted
 from hpcdl.launch import messages
 from hpcdl.launch.context import Context
-from hpcdl.launch.messages import BEFORE
+from hpcdl.launch.messages import BEFORE, STAGING
 from hpcdl.launch.signals import SignalInbox, signal_name
 from hpcdl.launch.supervisor.connections import Connections, Event, LauncherOutput, Lost
 from hpcdl.launch.supervisor.failures import (
     RankExit,
     blame_failure,
-    blame_stall,
     blame_start,
     last_error,
-    main_stack,
+    lost_its_peer,
 )
+from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.launch.supervisor.rank_start import RankStart
+from hpcdl.launch.supervisor.stalls import Stalls
 from hpcdl.launch.supervisor.stopping import Stopping
 from hpcdl.runs.attempts import AttemptEnd, Cause
 
@@ -36,28 +38,28 @@ SETTLE_SECONDS = 0.4  # for news of the first failure to overtake news of its vi
 
 
 class Supervisor:
-    def __init__(self, context: Context, output: Output) -> None:
+    def __init__(self, context: Context, output: Output, observer: Observer) -> None:
         self._context, self._slice = context, context.slice
-        self._output = output
+        self._output, self._observer = output, observer
         self._agents = Connections(context)
-        self._start = RankStart(context, self._agents, self._output)
-        self._stopping = Stopping(context, self._signal_ranks, self._output.say)
+        self._start = RankStart(context, self._agents, output, observer)
+        self._stopping = Stopping(context, observer.marks, self._agents.broadcast, output.say)
+        self._stalls = Stalls(context)
         self._now = 0.0  # seconds that we have been awake: a suspension is no stall
         self._look_at = 0.0
         self._is_holding_back = False
-        self._held_until = 0.0  # a rank that we kept waiting has not stalled
-        self._heard: dict[int, float] = {}  # when each running rank last showed life
-        self._codes: dict[int, int] = {}
         self._failures: list[RankExit] = []
         self._lost: dict[int, str] = {}
         self._decide_at: float | None = None
-        self._silences: dict[int, float] = {}
-        self._stopped: set[int] = set()
         self._launcher_text = ""
         self._end: AttemptEnd | None = None
 
     def supervise(
-        self, signals: SignalInbox, called_off: threading.Event, recovery: Sequence[str]
+        self,
+        signals: SignalInbox,
+        called_off: threading.Event,
+        recovery: Sequence[str],
+        will_restart: Callable[[AttemptEnd], bool],
     ) -> AttemptEnd:
         """See Connections.start for `recovery`."""
         part = self._slice
@@ -79,24 +81,56 @@ class Supervisor:
         except HpcdlError as error:
             self._end = AttemptEnd(state="failed", cause="launch", detail=str(error))
         finally:
-            for rest in self._agents.close():
-                self._hear(-1, rest)
+            self._conclude(will_restart)
             self._finish_output(signals, called_off)
-        self._end.attempt = self._context.attempt
-        self._end.detail = without(self._context.job.possible_secrets, self._end.detail)
         return self._end
+
+    def _conclude(self, will_restart: Callable[[AttemptEnd], bool]) -> None:
+        """An exception is on its way if there is no end."""
+        end, request = self._end, self._context.job.request
+        may_restart = bool(end and end.state == "failed" and request.restarts)
+        if not may_restart:  # else the agents must first be told whether to keep the data
+            self._dismiss(keeps_data=False)
+        may_go_on = may_restart or bool(end and end.resumable and request.requeue)
+        seconds = max(self._stopping.seconds_left(), LAST_WRITE_SECONDS) if end else 0
+        self._observer.finish(seconds, looks_at_files=may_go_on)
+        if not end:
+            return
+        if end.reaction == "exited" and self._observer.metrics.reached_last_step:
+            self._end = end = self._stopping.end(reached_last_step=True)
+        end.attempt, end.was_stopping = self._context.attempt, self._stopping.is_under_way()
+        end.detail = without(self._context.job.possible_secrets, end.detail)
+        self._observer.describe(end)
+        if may_restart:
+            with suppress(HpcdlError, OSError):  # the run's files cannot be read
+                end.restarted = will_restart(end)
+            self._dismiss(keeps_data=end.restarted)
+        if end.restarted:
+            who = "the ranks" if end.rank is None else f"rank {end.rank}"
+            self._output.say(f"{who} failed ({end.signal or end.cause}); restarting in place")
+            return
+        self._output.finish_all()
+        for line in self._observer.closing_lines(end) if self._start.ranks_started else ():
+            self._output.say(line, quietly=True)
+
+    def _dismiss(self, *, keeps_data: bool) -> None:
+        for rest in self._agents.close(keeps_data=keeps_data):
+            if rest.rank != STAGING:
+                self._hear(-1, rest)
 
     def _heed(self, signals: SignalInbox, called_off: threading.Event) -> None:
         for number in signals.take():
             self._stopping.on_signal(number)
         if called_off.is_set():
             self._stopping.cancel()
+        while not (orders := self._observer.questions.orders).empty():
+            self._agents.broadcast(orders.get())
 
     def _make_room(self) -> None:
         """While the output is behind, agents get no room for more, and their ranks wait."""
         self._output.may_skip_screen = self._stopping.is_under_way()
         if self._is_holding_back:
-            self._held_until = self._now
+            self._stalls.held_until = self._now
         self._is_holding_back = self._output.is_behind
         if not self._is_holding_back:
             self._agents.make_room()
@@ -115,9 +149,6 @@ class Supervisor:
                 if self._stopping.is_overdue() or time.monotonic() > told_at + READER_SECONDS:
                     break
 
-    def _signal_ranks(self, number: int) -> None:
-        self._agents.broadcast(messages.SignalRanks(number))
-
     def _hear(self, index: int, event: Event) -> None:
         match event:
             case messages.Hello():
@@ -131,13 +162,22 @@ class Supervisor:
                 self._fail_launch("launch", event.detail, self._agents.node_of(index).host.name)
             case messages.Signalled():
                 self._stopping.on_signal(event.number, relayed=True)
+            case messages.RankOutput() if event.rank == STAGING:
+                self._start.hear_staging(index, event)
             case messages.RankOutput():
-                self._heard[event.rank] = self._now
+                self._stalls.heard[event.rank] = self._now
                 if event.stream != "beat":
                     self._output.add(event.rank, event.stream, event.data)
             case messages.DumpingStack():
                 if event.was_stopped:
-                    self._stopped.add(event.rank)
+                    self._stalls.stopped.add(event.rank)
+            case messages.Marked() if event.rank >= 0:
+                self._observer.marks.add(event.rank, event.marks)
+            case messages.Used():
+                group = self._slice.group_of(self._agents.node_of(index).ranks[0])
+                self._observer.usage.add(group, index, event)
+            case messages.StacksSampled():
+                self._observer.questions.hear(event)
             case messages.RankExited():
                 self._on_exit(index, event)
             case LauncherOutput():
@@ -154,14 +194,19 @@ class Supervisor:
         rank, code, host = exited.rank, exited.code, self._agents.node_of(index).host.name
         self._output.finish(rank)
         stderr = list(self._output.tails[rank])
-        if rank == BEFORE and code:
+        if rank == STAGING:
+            if not self._start.ranks_started:
+                said = self._start.staging_errors.get(index, "the copying of its data was killed")
+                self._fail_launch("launch", f"on {host}, {said}", host)
+        elif rank == BEFORE and code:
             detail = f"the --before script failed with status {code}: {last_error(stderr)}"
             self._fail_launch("launch", detail, host)
         elif rank == BEFORE:
             self._start.node_is_ready(index)
         else:
-            self._codes[rank] = code
-            if code not in (0, EXIT_CONTINUE) and not self._stopping.explains(code):
+            self._stopping.note_exit(exited)
+            self._observer.questions.exited.add(rank)
+            if not (code in (0, EXIT_CONTINUE) or self._stopping.explains(exited)):
                 self._failures.append(RankExit(rank, host, code, exited.out_of_memory, stderr))
                 self._decide_soon(SETTLE_SECONDS)
 
@@ -173,15 +218,18 @@ class Supervisor:
 
     def _verdict(self) -> AttemptEnd | None:
         self._stopping.watch_clock()
-        all_exited = len(self._codes) == self._slice.size
+        all_exited = len(self._stopping.exits) == self._slice.size
         if self._decide_at is not None and (all_exited or self._now >= self._decide_at):
-            return self._failure()
+            if end := self._failure():
+                return end
+            self._decide_at, self._failures = None, []
         if all_exited or self._stopping.is_overdue():
-            return self._stopping.end(list(self._codes.values()))
+            return self._stopping.end()
         if self._stopping.cause and not self._start.ranks_started:
-            return self._stopping.end([])
+            return self._stopping.end()
         if self._now >= self._look_at:  # these look at every rank, so not after every message
             self._look_at = self._now + TICK_SECONDS
+            self._output.show_unfinished()
             if self._start.ranks_started:
                 self._watch_for_stall()
             else:
@@ -196,39 +244,31 @@ class Supervisor:
             self._decide_soon(SETTLE_SECONDS * (5 if len(agents.launchers.processes) > 1 else 1))
 
     def _watch_for_stall(self) -> None:
-        timeout = self._context.stall_seconds
-        if not timeout or self._decide_at or self._stopping.cause:
+        if self._decide_at or self._stopping.cause:
             return
-        running = (rank for rank in range(self._slice.size) if rank not in self._codes)
-        silences = {
-            rank: self._now - max(self._heard.setdefault(rank, self._now), self._held_until)
-            for rank in running
-        }
-        if max(silences.values()) > timeout:
-            self._output.say(f"a rank has been silent for {timeout:g} s; dumping the stacks")
-            self._silences = silences
-            for rank in silences:
+        idle_seconds = self._observer.usage.idle_seconds()
+        if reason := self._stalls.look(self._now, self._stopping.exits, idle_seconds):
+            self._output.say(f"{reason}; dumping the stacks")
+            for rank in self._stalls.silences:
                 self._output.tails[rank].clear()
             self._agents.broadcast(messages.DumpStacks())
             self._decide_soon(self._context.timers.stack_dump)
 
-    def _failure(self) -> AttemptEnd:
-        agents, part = self._agents, self._slice
+    def _failure(self) -> AttemptEnd | None:
+        """None if the ranks that failed had only lost a peer that we stopped."""
+        agents = self._agents
         if self._stopping.cause == "cancelled":
-            return self._stopping.end([])
+            return self._stopping.end()
         for index, address in self._lost.items():
             host = agents.node_of(index).host.name
             if not agents.is_reachable(address):
                 return AttemptEnd(state="failed", cause="node_failure", host=host)
-        if self._silences:
-            timeout, tails = self._context.stall_seconds, self._output.tails
-            rank = blame_stall(self._silences, self._stopped, tails, timeout)
-            detail = "it is stopped" if rank in self._stopped else "it is silent"
-            detail += "".join(f" at {frame}" for frame in main_stack(tails[rank])[:1])
-            host = part.host_of(rank)
-            return AttemptEnd(state="failed", cause="stall", rank=rank, host=host, detail=detail)
+        if self._stalls.silences:
+            end, view = self._stalls.end(self._output.tails)
+            self._output.say(view.summary)
+            return end
         if self._lost and self._stopping.cause:  # the scheduler's signal ended the launcher too
-            return self._stopping.end([])
+            return self._stopping.end()
         if len(agents.hardware) < agents.count:
             return self._failed_start()
         if self._lost:
@@ -239,7 +279,12 @@ class Supervisor:
             end = AttemptEnd(state="failed", cause="rank_failed", rank=rank, detail=detail)
             end.host, end.signal = node.host.name, signal_name(signal.SIGKILL)
             return end
-        return blame_failure(self._failures)
+        are_victims = all(lost_its_peer(failure.stderr) for failure in self._failures)
+        return (
+            None
+            if are_victims and self._stopping.has_lost_a_rank()
+            else blame_failure(self._failures)
+        )
 
     def _failed_start(self) -> AttemptEnd:
         agents = self._agents

@@ -1,18 +1,23 @@
 """The ranks' output: prefixed on the console and in the job's log, and kept for each rank."""
 
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.files import replacing
 from hpcdl.base.log import note
 from hpcdl.base.text import strip_ansi
 from hpcdl.launch.console import Console
+from hpcdl.launch.messages import BEFORE
 from hpcdl.launch.supervisor.spool import Spool
+from hpcdl.launch.supervisor.unfinished import Unfinished
 from hpcdl.runs.directory import RunDir
 
 TAIL_LINES = 200
-MAX_LINE_BYTES = 1 << 20
+UNFINISHED_SECONDS = 2.0  # between writes of the lines that have not ended
 _NOTE = "note"  # in place of a stream
 
 
@@ -23,7 +28,9 @@ class Output:
         self.tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
         self._run, self._console = run, console
         self._files: dict[Path, BinaryIO] = {}
-        self._unfinished: dict[tuple[int, str], bytes] = defaultdict(bytes)
+        self._unfinished = Unfinished()
+        self._shown: bytes | None = None
+        self._shown_at = time.monotonic()
         self._style = console.style if console else "prefixed"
         self.terminal_width = console.terminal_width if console else None
         self.logs, self.screen = Spool(self._write_logs), Spool(self._write_screen)
@@ -45,23 +52,25 @@ class Output:
     def add(self, rank: int, stream: str, data: bytes) -> None:
         if self.terminal_width and rank == 0:
             self._show(stream, data)
-        *lines, rest = (self._unfinished[rank, stream] + data).split(b"\n")
-        # A progress bar redraws one line: keep only its latest state.
-        rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-        if len(rest) > MAX_LINE_BYTES:
-            lines, rest = [*lines, rest], b""
-        self._unfinished[rank, stream] = rest
-        if lines:
+        if lines := self._unfinished.add((rank, stream), data):
             self._write(rank, stream, lines)
+
+    def show_unfinished(self) -> None:
+        if time.monotonic() - self._shown_at >= UNFINISHED_SECONDS and not self.is_behind:
+            self._shown_at = time.monotonic()
+            for (rank, stream), line in self._unfinished.take_snapshots():
+                self._write(rank, stream, [line])
+            self._replace_unfinished()
 
     def finish(self, rank: int) -> None:
         for stream in ("stdout", "stderr"):
-            if rest := self._unfinished.pop((rank, stream), b""):
-                self._write(rank, stream, [rest])
+            if rest := self._unfinished.take_rest((rank, stream)):
+                self._write(rank, stream, rest)
 
     def finish_all(self) -> None:
-        for rank in {rank for rank, _ in self._unfinished}:
+        for rank in {rank for rank, _ in self._unfinished.streams()}:
             self.finish(rank)
+        self._replace_unfinished()
 
     def close(self) -> None:
         self._is_closed, is_idle = True, self.logs.wait(0)
@@ -71,11 +80,17 @@ class Output:
             with suppress(OSError):  # where NFS reports a full disk
                 file.close()
 
+    def _replace_unfinished(self) -> None:
+        lines = (_prefix(rank) + line + b"\n" for rank, line in self._unfinished.shown())
+        if (text := b"".join(lines)) != self._shown:
+            self._shown = text
+            self.logs.put(self._run.unfinished_lines_file, text)
+
     def _write(self, rank: int, stream: str, lines: list[bytes]) -> None:
         lines = [strip_ansi(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines]
         if stream == "stderr":
             self.tails[rank].extend(line[:2000].decode(errors="replace") for line in lines)
-        prefix = b"[before] " if rank < 0 else b"[rank %d] " % rank
+        prefix = _prefix(rank)
         plain = b"".join(line + b"\n" for line in lines)
         prefixed = b"".join(prefix + line + b"\n" for line in lines)
         if rank >= 0:
@@ -102,7 +117,10 @@ class Output:
         for path, parts in by_path.items():
             if self._is_closed:  # during a stall; the run is no longer held
                 return
-            with suppress(OSError):  # a full disk must not stop us from supervising
+            with suppress(OSError, HpcdlError):  # a full disk must not stop us from supervising
+                if path == self._run.unfinished_lines_file:
+                    _replace(path, parts[-1])
+                    continue
                 if path not in self._files:
                     self._files[path] = path.open("ab", buffering=0)
                 data = b"".join(parts)
@@ -117,3 +135,15 @@ class Output:
                 note(data.decode())
             else:
                 self._console.write(stream, data)
+
+
+def _prefix(rank: int) -> bytes:
+    return b"[before] " if rank == BEFORE else b"[rank %d] " % rank
+
+
+def _replace(path: Path, text: bytes) -> None:
+    if text:
+        with replacing(path, synced=False) as aside:
+            aside.write_bytes(text)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,37 +1,53 @@
-"""From connected agents to running ranks: prepare each node, run --before, start the ranks."""
+"""From connected agents to running ranks: prepare each node, stage its data, run --before, start."""
 
+import json
 import os
+import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.own_python import without_working_folder
 from hpcdl.launch.context import Context
-from hpcdl.launch.environment import job_variables, rank_variables_of
+from hpcdl.launch.environment import PACKAGE, SITE, job_variables, rank_variables_of, with_site
 from hpcdl.launch.messages import (
     BEFORE,
     GpuOrder,
     NodePrepared,
     PrepareNode,
+    RankOutput,
     SetEnvironment,
+    StageData,
     StartRank,
 )
 from hpcdl.launch.node.cpus import format_cpu_list
+from hpcdl.launch.node.enter import Entrance
 from hpcdl.launch.supervisor.connections import Connections
+from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
-from hpcdl.rank.environment import RUN_DIR, SCRATCH, TERMINAL
+from hpcdl.rank import probe
+from hpcdl.rank.environment import DATA, RUN_DIR, SCRATCH, TERMINAL
+from hpcdl.runs.request import parse_data
 from hpcdl.schedulers import variables as reach
+
+_WITH_SITE = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
 
 
 class RankStart:
-    def __init__(self, context: Context, agents: Connections, output: Output) -> None:
+    def __init__(
+        self, context: Context, agents: Connections, output: Output, observer: Observer
+    ) -> None:
         self._job, self._slice = context.job, context.slice
-        self._agents, self._output = agents, output
+        self._agents, self._output, self._observer = agents, output, observer
         self._variables = job_variables(context)
         self._leads = [agents.of_rank(node.ranks[0]) for node in context.slice.nodes]
         self._prepared: dict[int, NodePrepared] = {}
         self._ready: set[int] = set()
+        self._staging_text: dict[tuple[int, str], bytes] = defaultdict(bytes)
+        self._data_mib: dict[int, float] = {}
+        self.staging_errors: dict[int, str] = {}
         self.ranks_started = False
 
     def prepare_nodes(self) -> None:
@@ -57,16 +73,38 @@ class RankStart:
                 gpus=gpus,
                 interface=site.interface,
                 scratch=site.scratch,
-                archive=self._job.request.archive,
             )
             earlier[own] += 1
             self._agents.channels[lead].send(order)
 
     def node_is_prepared(self, lead: int, prepared: NodePrepared) -> None:
         self._prepared[lead] = prepared
-        group = self._slice.group_of(self._agents.node_of(lead).ranks[0])
         for warning in prepared.warnings:
-            self._output.say(f"warning: {self._slice.nodes[group].host.name}: {warning}")
+            self._output.say(f"warning: {self._agents.node_of(lead).host.name}: {warning}")
+        request, scratch = self._job.request, prepared.environment[SCRATCH]
+        if not (request.data or request.archive):
+            self._run_before(lead)
+        elif channel := self._agents.channels.get(lead):
+            paths = parse_data(request.data)
+            channel.send(StageData(paths=paths, archive=request.archive, scratch=scratch))
+
+    def hear_staging(self, lead: int, output: RankOutput) -> None:
+        key = (lead, output.stream)
+        *lines, self._staging_text[key] = (self._staging_text[key] + output.data).split(b"\n")
+        for line in (line.decode(errors="replace") for line in lines):
+            if output.stream == "stdout":
+                staged = json.loads(line)
+                places = {DATA + name.upper(): place for name, place in staged["places"].items()}
+                self._prepared[lead].environment |= places | staged["variables"]
+                self._data_mib[lead] = staged["memory_mib"]
+                self._run_before(lead)
+            elif line.startswith("error: "):
+                self.staging_errors[lead] = line.removeprefix("error: ")
+            else:
+                self._output.say(f"{self._agents.node_of(lead).host.name}: {line}")
+
+    def _run_before(self, lead: int) -> None:
+        prepared, group = self._prepared[lead], self._leads.index(lead)
         if script := self._job.request.before:
             has_interpreter = os.access(script, os.X_OK) and Path(script).read_bytes()[:2] == b"#!"
             command = [script] if has_interpreter else ["bash", script]
@@ -86,25 +124,59 @@ class RankStart:
         rendezvous = {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.port)}
         if width := self._output.terminal_width:
             rendezvous[TERMINAL] = str(width)
+        entrances = []
         for group, (lead, node) in enumerate(zip(self._leads, self._slice.nodes, strict=True)):
-            prepared = self._prepared[lead]
-            gpus, command = ",".join(prepared.gpus), self._in_container(prepared) + program
+            prepared, container = self._prepared[lead], self._in_container(self._prepared[lead])
+            gpus, command = ",".join(prepared.gpus), container + self._with_data(program, prepared)
+            cores = node.cores or min(sum(prepared.threads), len({*chain(*prepared.cpus)}))
+            self._observer.usage.set_node(group, cores=cores, data_mib=self._data_mib.get(lead, 0))
             places = zip(node.ranks, prepared.cpus, prepared.threads, strict=True)
             for rank, cpus, threads in places:
                 variables = rank_variables_of(node, group, rank, threads, self._slice.environment)
                 variables |= rendezvous | prepared.environment
+                if rank == node.ranks.start:
+                    entrances.append(self._entrance(group, variables, container))
+                if prepared.probes:
+                    variables[probe.FOLDER] = f"{prepared.probes}/{rank}"
                 self._start(self._agents.of_rank(rank), rank, command, variables, cpus)
                 where = f"CPUs {format_cpu_list(cpus)}" + (f", GPUs {gpus}" if gpus else "")
                 self._output.say(f"rank {rank} on {node.host.name}: {where}", quietly=True)
-        self.ranks_started = True
+        self.ranks_started, self._observer.entrances = True, entrances
+
+    def _with_data(self, command: list[str], node: NodePrepared) -> list[str]:
+        if not (names := "|".join(parse_data(self._job.request.data))):
+            return command
+        field = re.compile(rf"(?<![${{])\{{({names})\}}")
+        return [
+            field.sub(lambda name: node.environment[DATA + name[1].upper()], word)
+            for word in command
+        ]
+
+    def _entrance(self, group: int, variables: dict[str, str], container: list[str]) -> Entrance:
+        part, host = self._slice, self._slice.hosts[group]
+        keeper = part.job_limit.scheduler if part.job_limit else part.scheduler
+        return Entrance(
+            host=host.name,
+            login=host.login,
+            scheduler=keeper.name,
+            job={name: os.environ[name] for name in keeper.job_variables if name in os.environ},
+            cwd=part.cwd,
+            environment=reach.for_other_nodes(part.environment) | self._environment(variables),
+            command=container,
+        )
+
+    def _environment(self, variables: dict[str, str]) -> dict[str, str]:
+        base, request = self._slice.environment, self._job.request
+        environment = self._variables | variables | request.env
+        if not request.container:  # whose image may have a PYTHONPATH of its own
+            environment["PYTHONPATH"] = with_site({**base, **environment}.get("PYTHONPATH", ""))
+        return reach.undoable(environment, base)
 
     def _start(
         self, agent: int, rank: int, command: list[str], variables: dict[str, str], cpus: list[int]
     ) -> None:
-        environment = self._variables | variables | self._job.request.env
-        environment = reach.undoable(environment, self._slice.environment)
         if channel := self._agents.channels.get(agent):
-            cwd = self._slice.cwd
+            cwd, environment = self._slice.cwd, self._environment(variables)
             channel.send(
                 StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus)
             )
@@ -117,6 +189,8 @@ class RankStart:
         if not (runtime := next(found, None)):
             raise HpcdlError("--container needs apptainer on the job's PATH. Try --module.")
         folders = [cwd, self._variables[RUN_DIR], node.environment[SCRATCH]]
+        folders += [*filter(None, [node.probes]), f"{PACKAGE}:{PACKAGE}:ro"]
         binds = [word for folder in dict.fromkeys(folders) for word in ("--bind", folder)]
         # Without --no-eval the container's start-up shell expands $(...) in variables.
-        return [runtime, "exec", "--no-eval", *node.container_flags, *binds, "--pwd", cwd, image]
+        options = ["--no-eval", *node.container_flags, *binds, "--pwd", cwd]
+        return [runtime, "exec", *options, image, "/bin/sh", "-c", _WITH_SITE, str(SITE)]

@@ -3,14 +3,19 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 
-from hpcdl.base.errors import EXIT_CONTINUE
+from hpcdl.base.errors import EXIT_CONTINUE, HpcdlError
 from hpcdl.launch.context import Context
+from hpcdl.launch.messages import RankExited, SignalRanks
 from hpcdl.launch.signals import signal_name
-from hpcdl.runs.attempts import AttemptEnd, Cause, State
+from hpcdl.launch.supervisor.rank_marks import RankMarks
+from hpcdl.rank import probe
+from hpcdl.runs.attempts import AttemptEnd, Cause, State, read_end
 
 RECORD_SECONDS = 1.0  # kept back from the walltime, to write the end record
+MOST_REQUEUE_SECONDS = 10.0  # and to go back in the queue
 DEFAULT_GRACE_SECONDS = 120.0
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -18,10 +23,17 @@ _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 class Stopping:
     def __init__(
-        self, context: Context, signal_ranks: Callable[[int], None], say: Callable[[str], None]
+        self,
+        context: Context,
+        marks: RankMarks,
+        send: Callable[[SignalRanks], None],
+        say: Callable[[str], None],
     ) -> None:
         self.cause: Cause | None = None
-        self._context, self._signal_ranks, self._say = context, signal_ranks, say
+        self._context, self._marks, self._send, self._say = context, marks, send, say
+        self.exits: dict[int, RankExited] = {}
+        self._asked_at = self._exited_at = -math.inf
+        self._last_end = _previous_end(context)
         self._received: int | None = None
         self._sent: set[int] = set()
         self._last_signal_at = -math.inf
@@ -38,12 +50,32 @@ class Stopping:
         return bool(self.cause or (self._context.job.training and self._is_nearly_over()))
 
     def _is_nearly_over(self) -> bool:
+        deadline = self._context.clock.deadline
+        return deadline is not None and time.time() >= deadline - RECORD_SECONDS - self._notice()
+
+    def _grace(self) -> float:
+        if (chosen := self._context.grace_seconds) is not None:
+            return chosen
         clock = self._context.clock
-        if (deadline := clock.deadline) is None:
-            return False
-        if (grace := self._context.grace_seconds) is None:
-            grace = min(DEFAULT_GRACE_SECONDS, (deadline - RECORD_SECONDS - clock.began_at) / 4)
-        return time.time() >= deadline - RECORD_SECONDS - grace
+        walltime = (clock.deadline or math.inf) - RECORD_SECONDS - clock.began_at
+        return min(DEFAULT_GRACE_SECONDS, walltime / 4)
+
+    def _notice(self) -> float:
+        """A script that exited 0 when last warned may simply have been done. If it is as quick
+        again, a later warning still leaves it time, and one that is done never gets it."""
+        grace, last = self._grace(), self._last_end
+        if last and last.reaction == "exited" and (took := last.reacted_seconds) is not None:
+            later = (grace - took) * 2 / 3
+            return later if later - self._reserve() + RECORD_SECONDS > 2 * took + 1 else grace
+        return grace
+
+    def _reserve(self) -> float:
+        if not self._context.job.request.requeue:
+            return RECORD_SECONDS
+        return min(max(RECORD_SECONDS, self._grace() / 8), MOST_REQUEUE_SECONDS)
+
+    def seconds_left(self) -> float:
+        return min(self._kill_at, self._context.clock.kill_at - self._reserve()) - time.time()
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
         if number in self._context.slice.scheduler.harmless_signals:
@@ -66,26 +98,72 @@ class Stopping:
             self._kill_after_grace(self._context.timers.cancel_grace)
 
     def is_overdue(self) -> bool:
-        return time.time() >= min(self._kill_at, self._context.clock.kill_at - RECORD_SECONDS)
+        return self.seconds_left() <= 0
 
-    def explains(self, code: int) -> bool:
-        """A rank with no handler dies of our signal, while another may still be saving."""
-        return -code in self._sent or code - 128 in self._sent
+    def note_exit(self, exited: RankExited) -> None:
+        self.exits[exited.rank], self._exited_at = exited, time.monotonic()
 
-    def end(self, codes: Sequence[int]) -> AttemptEnd:
+    def explains(self, exited: RankExited) -> bool:
+        """A rank with no handler dies of our signal, while another may still be saving.
+
+        A wrapper may turn that death, or an exit of 75, into any status.
+        """
+        if -exited.code in self._sent or exited.code - 128 in self._sent:
+            return True
+        has_asked = exited.rank in self._marks.of(probe.ASKS)
+        return (exited.reaction == "fatal" or has_asked) and exited.code > 0
+
+    def has_lost_a_rank(self) -> bool:
+        """If so, the others fail for want of it."""
+        return bool(self.cause) and any(
+            one.code in (0, EXIT_CONTINUE) or self.explains(one) for one in self.exits.values()
+        )
+
+    def end(self, *, reached_last_step: bool = False) -> AttemptEnd:
         """The record for ranks that all exited without failing, or that ran out of time."""
-        if len(codes) == self._context.slice.size and not any(codes) and self.cause != "cancelled":
+        job, codes = self._context.job, [one.code for one in self.exits.values()]
+        is_clean = len(codes) == self._context.slice.size and not any(codes)
+        if is_clean and self.cause != "cancelled" and not self._left_early(reached_last_step):
             return AttemptEnd(state="completed", cause="completed")
         cause = self.cause or ("walltime" if self._context.clock.kill_at < math.inf else "stopped")
         state: State = "cancelled" if cause in ("cancelled", "signal") else "timeout"
-        return AttemptEnd(
-            state=state,
-            cause=cause,
-            signal=signal_name(self._received) if self._received else None,
-            # After a signal from outside, ranks that had not yet set their handlers count too.
-            resumable=EXIT_CONTINUE in codes
-            or (cause == "signal" and self._context.job.is_builtin),
-        )
+        end = AttemptEnd(state=state, cause=cause)
+        end.signal = signal_name(self._received) if self._received else None
+        # After a signal from outside, ranks that had not yet set their handlers count too.
+        end.resumable = EXIT_CONTINUE in codes or (cause == "signal" and job.is_builtin)
+        if not job.is_builtin and cause != "cancelled":
+            self._add_reaction(end, is_clean)
+        return end
+
+    def _add_reaction(self, end: AttemptEnd, is_clean: bool) -> None:
+        if end.resumable or self._marks.of(probe.ASKS):
+            end.reaction, end.resumable = "asked", True
+        elif any(one.reaction == "fatal" or self.explains(one) for one in self.exits.values()):
+            end.reaction = "died"
+        elif is_clean:
+            end.reaction = "exited"
+            is_first_time = not (self._last_end and self._last_end.reacted_seconds is not None)
+            if is_first_time and end.cause == "walltime" and not self._marks.of(probe.STOPS):
+                end.reacted_seconds = round(self._exited_at - self._asked_at, 2)
+        else:
+            end.reaction = "outlasted"
+        if self._context.job.request.requeue and self._received != signal.SIGINT:
+            end.resumable = True
+
+    def _left_early(self, reached_last_step: bool) -> bool:
+        """For ranks that exited 0, which many scripts do when they have saved for a signal."""
+        reactions = {one.reaction for one in self.exits.values()}
+        if self._context.job.is_builtin:
+            return False
+        if self._marks.of(probe.ASKS) or "fatal" in reactions:  # a wrapper has lost the status
+            return True
+        if "caught" not in reactions or reached_last_step:
+            return False
+        if self._marks.of(probe.LISTENS):
+            return bool(self._marks.of(probe.STOPS))
+        if not self._context.job.request.requeue and self._received in _WARNINGS:
+            return False  # without --requeue these mean nothing of ours
+        return self._exited_at - self._asked_at <= max(self._grace(), DEFAULT_GRACE_SECONDS)
 
     def _ask(self, cause: Cause, number: int, reason: str) -> None:
         if number in _WARNINGS:
@@ -95,10 +173,18 @@ class Stopping:
         self.cause = self.cause or cause
         self._say(f"{reason}; sending the ranks {signal_name(number)}")
         self._sent.add(number)
-        self._signal_ranks(number)
+        self._asked_at = time.monotonic()
+        job = self._context.job
+        self._send(SignalRanks(number, finds_handler=job.request.requeue and not job.is_builtin))
 
     def _kill_after_grace(self, default_seconds: float) -> None:
         chosen = self._context.grace_seconds
         self._kill_at = min(
             self._kill_at, time.time() + (default_seconds if chosen is None else chosen)
         )
+
+
+def _previous_end(context: Context) -> AttemptEnd | None:
+    with suppress(HpcdlError):
+        return read_end(context.run, context.attempt - 1)
+    return None

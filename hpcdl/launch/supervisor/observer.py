@@ -1,0 +1,121 @@
+"""What is learnt about an attempt beside its end. A thread does the work that needs the disk."""
+
+import threading
+import time
+from contextlib import suppress
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.launch import advance
+from hpcdl.launch.context import Context
+from hpcdl.launch.node.enter import Entrance
+from hpcdl.launch.starters.commands import uses_mpirun
+from hpcdl.launch.supervisor.metric_watch import MetricWatch
+from hpcdl.launch.supervisor.output import Output
+from hpcdl.launch.supervisor.questions import Questions
+from hpcdl.launch.supervisor.rank_marks import RankMarks
+from hpcdl.launch.supervisor.tensorboard import TensorBoardFollower
+from hpcdl.launch.supervisor.usage_log import UsageLog
+from hpcdl.runs import leases, warnings
+from hpcdl.runs.attempts import AttemptEnd
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.submissions import read_submission
+from hpcdl.runs.usage_review import review, used_lines
+
+PAUSE_SECONDS, ANSWER_PAUSE_SECONDS = 0.5, 0.1
+LAST_WORK_SECONDS = 20.0  # for a paused disk, or many events
+JOINING_SECONDS = 20.0  # a script may make its optimizer before it joins the others
+
+
+class Observer:
+    def __init__(self, context: Context, run: RunDir, output: Output) -> None:
+        """`run` is a held one."""
+        self._context, self._run, self._output = context, run, output
+        self._since = leases.file_clock(run)
+        self.marks = RankMarks()
+        self.entrances: list[Entrance] = []
+        self.usage = UsageLog(context, run, has_agent_for_each_rank=uses_mpirun(context))
+        self.questions = Questions(context, run, lambda: self.entrances)
+        self.metrics = MetricWatch(run)
+        self._events = TensorBoardFollower(context, run, self.marks, self._since, output.say)
+        self._warnings = self._earlier_warnings()
+        self._written: dict[str, str] | None = None
+        self._apart_since: float | None = None
+        self._looks_at_files = False
+        self._has_saved: bool | None = None
+        self._is_over = threading.Event()
+        # Apart, so that neither a large event file nor a slow search delays an answer.
+        works = (self._attend, self._follow_script)
+        self._threads = [threading.Thread(target=work, daemon=True) for work in works]
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self, seconds: float, *, looks_at_files: bool) -> None:
+        """The last reading and writing, on which the ranks' end may depend."""
+        self._looks_at_files, give_up = looks_at_files, time.monotonic() + seconds
+        self._is_over.set()
+        for thread in self._threads:
+            thread.join(max(0.0, min(give_up - time.monotonic(), LAST_WORK_SECONDS)))
+        self._events.close()
+
+    def describe(self, end: AttemptEnd) -> None:
+        """Adds how far the attempt got."""
+        end.first_logged, end.last_logged = self.metrics.first, self.metrics.last
+        end.has_saved = self._has_saved
+
+    def closing_lines(self, end: AttemptEnd) -> list[str]:
+        totals = self.usage.totals
+        used = "; ".join(f"{label} {text}" for label, text in used_lines(totals))
+        found = review(totals, end)
+        advice = [f"next time: {found.flags}"] if found.flags and not end.resumable else []
+        return [f"used: {used}", *(finding.text for finding in found.findings), *advice]
+
+    def _attend(self) -> None:
+        while not self._is_over.wait(
+            ANSWER_PAUSE_SECONDS if self.questions.is_waiting else PAUSE_SECONDS
+        ):
+            self.questions.attend()
+            self.usage.write()
+        self.usage.write(is_last=True)
+
+    def _follow_script(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._is_over.wait(2 * PAUSE_SECONDS)
+            if self._context.job.training:  # it has snapshots, and stops at a NaN by itself
+                return
+            with suppress(HpcdlError, OSError):
+                if is_last and self._looks_at_files:
+                    stored = self.usage.stored_mib
+                    self._has_saved = advance.has_saved(
+                        self._context, self._run, self._since, stored
+                    )
+                if not self._context.job.is_builtin:
+                    self._events.follow(is_last=is_last)
+            with suppress(HpcdlError, OSError):
+                self.metrics.read_on()
+                self._warn(is_last=is_last)
+
+    def _warn(self, *, is_last: bool) -> None:
+        found = {warnings.NAN: self.metrics.nan, warnings.SEPARATE_WORLDS: None}
+        if apart := self.marks.separate_worlds(has_mpirun=uses_mpirun(self._context)):
+            self._apart_since = self._apart_since or time.monotonic()
+            has_stepped = is_last or self.metrics.last != self.metrics.first
+            if has_stepped or time.monotonic() - self._apart_since > JOINING_SECONDS:
+                found[warnings.SEPARATE_WORLDS] = apart
+        else:
+            self._warnings.pop(warnings.SEPARATE_WORLDS, None)
+        for kind, text in found.items():
+            if text and kind not in self._warnings:
+                self._warnings[kind] = text
+                self._output.say(f"warning: {text}")
+        if self._warnings != self._written:
+            warnings.write_warnings(self._run, self._warnings)
+            self._written = dict(self._warnings)
+
+    def _earlier_warnings(self) -> dict[str, str]:
+        """They hold while the job goes on by itself, and not once the user has started it again."""
+        with suppress(HpcdlError):
+            submission = read_submission(self._run)
+            if submission and submission.counted_from < self._context.attempt:
+                return warnings.read_warnings(self._run)
+        return {}

@@ -1,0 +1,132 @@
+"""Copying the scalars of rank 0's TensorBoard events into the run's metrics."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hpcdl.launch.context import Context
+from hpcdl.launch.new_files import files_since
+from hpcdl.launch.supervisor.rank_marks import RankMarks
+from hpcdl.rank import probe
+from hpcdl.rank.metrics import by_phase, record_of
+from hpcdl.runs import metrics
+from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers.variables import own_python
+
+READ_SECONDS = 2.0
+LONGEST_SEARCH_PAUSE_SECONDS = 60.0
+
+_READER = Path(probe.__file__).with_name("tensorboard_reader.py")
+# torch's writer adds its process id and a count to the host's name.
+_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.(?P<host>.+?)(\.(?P<pid>\d+)\.\d+.*)?")
+
+
+class TensorBoardFollower:
+    def __init__(
+        self,
+        context: Context,
+        run: RunDir,
+        marks: RankMarks,
+        since: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self._context, self._run, self._marks = context, run, marks
+        self._since, self._say = since, say
+        self._files: dict[str, int] = {}  # each with its size when it was last read
+        self._reader: subprocess.Popen[str] | None = None
+        self._has_failed = False
+        self._began_at = self._searched_at = self._read_at = time.monotonic()
+
+    def follow(self, *, is_last: bool = False) -> None:
+        now = time.monotonic()
+        if self._has_failed or self._marks.of(probe.LOGS):  # then the same is in the metrics
+            return
+        pause = min(max(READ_SECONDS, (now - self._began_at) / 8), LONGEST_SEARCH_PAUSE_SECONDS)
+        if is_last or now - self._searched_at >= pause:
+            self._searched_at, roots = now, [str(self._run.path), self._context.slice.cwd]
+            for path in filter(self._is_rank_0_s, files_since(roots, self._since)):
+                self._files.setdefault(path, 0)
+        if is_last or now - self._read_at >= READ_SECONDS:
+            self._read_at = now
+            while self._has_grown() and self._copy():
+                self._files = dict.fromkeys(self._files, 0)  # there may be more than one answer
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.kill()
+            self._reader.wait()
+
+    def _is_rank_0_s(self, path: str) -> bool:
+        """Other ranks, and other runs, may write in the same folder."""
+        if not (name := _EVENTS.fullmatch(os.path.basename(path))):
+            return False
+        hosts = self._context.slice.hosts
+        is_first_host = name["host"].partition(".")[0] == hosts[0].name.partition(".")[0]
+        is_own = Path(path).is_relative_to(self._run.path.resolve())
+        if name["pid"] and self._marks.first_rank_pids:
+            is_first = int(name["pid"]) in self._marks.first_rank_pids
+            is_alone = self._context.slice.size == 1
+            is_here = is_first_host or name["host"] == os.uname().nodename
+            return (is_first and is_here) or (is_own and is_alone)
+        return is_own or (is_first_host and not self._context.job.sweep)
+
+    def _has_grown(self) -> bool:
+        before = dict(self._files)
+        for path in before:
+            with suppress(OSError):
+                self._files[path] = os.path.getsize(path)
+        return self._files != before
+
+    def _copy(self) -> bool:
+        """Whether there was anything new."""
+        try:
+            self._reader = reader = self._reader or self._start_reader()
+            assert reader.stdin and reader.stdout
+            print(json.dumps(list(self._files)), file=reader.stdin, flush=True)
+            scalars = json.loads(reader.stdout.readline())
+        except (OSError, ValueError):
+            self._has_failed = True
+            self._say("for curves from the TensorBoard events, install tensorboard beside hpcdl")
+            return False
+        metrics.extend(self._run, _records(scalars, self._context.attempt))
+        return bool(scalars)
+
+    def _start_reader(self) -> "subprocess.Popen[str]":
+        """hpcdl-core has no TensorBoard, but a script that writes events usually does."""
+        python, environment = own_python(), dict(os.environ)
+        python = python[: python.index("-I") + 1]
+        if not find_spec("tensorboard") and (ranks := self._marks.of(probe.PYTHON).get(0)):
+            python = [ranks]
+            environment = {**self._context.slice.environment, **self._context.job.request.env}
+        return subprocess.Popen(
+            [*python, str(_READER)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+            text=True,
+            start_new_session=True,  # out of reach of a scheduler's warning
+        )
+
+
+def _records(scalars: list[list[Any]], attempt: int) -> list[dict[str, Any]]:
+    """One for each step and phase. A folder such as `val` or `loss_val` gives the phase too."""
+    records: list[dict[str, Any]] = []
+    latest: dict[str, dict[str, Any]] = {}
+    for path, at, step, tag, value in sorted(scalars, key=lambda scalar: scalar[1]):
+        [default] = by_phase({f"_/{Path(path).parent.name}": 0})
+        [(phase, named)] = by_phase({tag: value}, default).items()
+        record, before = record_of(step, phase, named, attempt, at), latest.get(phase)
+        if before and before["iteration"] == step and before.keys().isdisjoint(named):
+            before.update(record)
+        elif tag != "hp_metric":  # Lightning's placeholder
+            records.append(record)
+            latest[phase] = record
+    return records
