@@ -4,5 +4,6 @@
 COMMANDS = (
     *("submit", "run", "status", "logs", "wait", "cancel", "resume", "why", "dashboard", "report"),
     *("train", "test", "time", "features", "classify", "inspect", "convert", "data"),
+    *("fetch", "clean"),
     *("init", "site", "topo", "doctor", "setup", "spark", "scale"),
 )
