@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from hpcdl.base.errors import HpcdlError
 from hpcdl.base.quoting import quote
 from hpcdl.monitor.explanations import Explanation, explain_end
 from hpcdl.monitor.lifecycle import Doubt, Phase, was_cancelled
+from hpcdl.monitor.progress import duration
 from hpcdl.monitor.status import Status, statuses
 from hpcdl.monitor.watch import dependency_state
 from hpcdl.runs import submissions
@@ -106,12 +108,25 @@ def _in_queue(status: Status) -> Explanation:
     if scheduler.never_starts_mark and re.search(scheduler.never_starts_mark, said):
         advice = f"`hpcdl cancel {run}`, then `hpcdl resume {run}` with a request that fits."
         return Explanation("unsatisfiable", f"The job can never start as it is: {said}.", advice)
+    summary = f"The job waits in the queue: {said}."
     advice = "Less --time or fewer --nodes usually starts sooner."
     if status.facts.cancellation:
         advice = f"The scheduler has not taken its cancellation. Repeat `hpcdl cancel {run}`."
     elif scheduler.held_mark and re.search(scheduler.held_mark, said):
         advice = "It is on hold, and starts only when someone releases it."
-    return Explanation("pending", f"The job waits in the queue: {said}.", advice)
+    else:
+        summary += _expected_start(status)
+    return Explanation("pending", summary, advice)
+
+
+def _expected_start(status: Status) -> str:
+    scheduler = scheduler_named(status.scheduler)
+    with suppress(SchedulerError, ValueError):  # the last: a date in another language
+        start = scheduler.expected_start(status.job_id) if status.job_id else None
+        if start and (wait := start - time.time()) > 0:
+            when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start))
+            return f" {scheduler.title} expects it to start at {when}, in {duration(wait)}."
+    return ""
 
 
 def _after_leaving(status: Status) -> Explanation:

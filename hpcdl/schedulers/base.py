@@ -208,6 +208,10 @@ class Scheduler(ABC):
         """Why one job waits or how it ended, from slower commands; empty if they do not know."""
         return ""
 
+    def expected_start(self, job_id: str) -> float | None:
+        """Unix time, if the scheduler has an estimate for this waiting job."""
+        return None
+
     def stuck(self, job_id: str) -> Stuck:
         return Stuck("launch", "Fix that, then cancel and resume the run.")
 

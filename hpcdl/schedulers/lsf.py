@@ -107,6 +107,10 @@ class Lsf(Scheduler):
         reasons = re.findall(r"TERM_\w+[^;\n]*", history)
         return str(reasons[-1]) if reasons else ""
 
+    def expected_start(self, job_id: str) -> float | None:
+        reply = call(["bjobs", "-noheader", "-o", "estimated_start_time", job_id])
+        return lsf_replies.expected_start(reply.stdout, time.time())
+
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         command, give_up = ["bkill", *["-r"] * force], time.monotonic() + _RETURN_SECONDS
         call_for_each([*command, *job_ids], tolerating=_ALREADY_OVER)

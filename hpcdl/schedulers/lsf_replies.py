@@ -2,7 +2,9 @@
 
 import json
 import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hpcdl.runs.attempts import State
@@ -78,6 +80,18 @@ def requeued_and_not(event: str, history: str) -> list[str]:
 def pending_reasons(stdout: str) -> str:
     """From `bjobs -p` of one job: each is a line of its own, below the job's."""
     return "; ".join(re.findall(r"(?m)^ (\S.*);\s*$", stdout))
+
+
+def expected_start(stdout: str, now: float) -> float | None:
+    """From `bjobs -o estimated_start_time`, which may give no year."""
+    if not (found := re.match(r"\s*(?:\w{3} )?([A-Z][a-z]{2} +\d+ \d\d:\d\d)", stdout)):
+        return None
+    for year in (time.localtime(now).tm_year + ahead for ahead in (-1, 0, 1)):
+        with suppress(ValueError):  # 29 February
+            start = time.mktime(time.strptime(f"{year} {found[1]}", "%Y %b %d %H:%M"))
+            if start > now - 7 * 86400:
+                return start
+    return None
 
 
 def _complete(

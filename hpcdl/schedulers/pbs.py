@@ -108,6 +108,9 @@ class Pbs(Scheduler):
             return "exceeded walltime"
         return job.get("comment", "")
 
+    def expected_start(self, job_id: str) -> float | None:
+        return pbs_replies.expected_start(call(["qstat", "-f", job_id]).stdout)
+
     def stuck(self, job_id: str) -> Stuck:
         return Stuck("launch", "It stays on hold. Cancel the run, then resume it.")
 

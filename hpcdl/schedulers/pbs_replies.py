@@ -1,6 +1,7 @@
 """Reading what PBS's commands print."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -62,6 +63,12 @@ def entry_of(job: Record) -> QueueEntry:
     native, comment = job["job_state"], job.get("comment", "")
     is_stuck = native == "H" and "too many failed" in comment
     return QueueEntry(state_of(job), native, comment, is_stuck=is_stuck, is_ending=native == "E")
+
+
+def expected_start(text: str) -> float | None:
+    """From `qstat -f` of one job. PBS has one only for the jobs that it backfills around."""
+    found = re.search(r"(?m)^ +estimated\.start_time = \w+ (\w{3} +\d+ [\d:]{8} \d{4})$", text)
+    return time.mktime(time.strptime(found[1], "%b %d %H:%M:%S %Y")) if found else None
 
 
 def candidates(listed: Mapping[str, Record], log: Path) -> list[Candidate]:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -141,6 +142,12 @@ class Slurm(Scheduler):
         reply = call(["sacct", *_on(cluster), "-X", "-n", "-P", "-o", "State", "-j", number])
         return "" if reply.returncode else reply.stdout.strip()
 
+    def expected_start(self, job_id: str) -> float | None:
+        number, _, cluster = job_id.partition(";")
+        reply = call(["squeue", "-h", *_on(cluster), "-j", number, "-o", "%S"]).stdout
+        found = re.search(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", reply)  # else N/A
+        return time.mktime(time.strptime(found[0], "%Y-%m-%dT%H:%M:%S")) if found else None
+
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         for cluster, numbers in _by_cluster(job_ids).items():
             command = ["scancel", *_on(cluster), *numbers]
@@ -262,8 +269,8 @@ def _on(cluster: str) -> list[str]:
     return ["-M", cluster] if cluster else []
 
 
-def _seconds(time: str) -> int:
-    parts = reversed(re.split("[-:]", time))
+def _seconds(clock: str) -> int:
+    parts = reversed(re.split("[-:]", clock))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
