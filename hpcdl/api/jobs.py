@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.log import note
+from hpcdl.base.paths import working_folder
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import Status, recorded_status, statuses
 from hpcdl.runs import catalog
@@ -13,6 +15,7 @@ from hpcdl.runs.directory import RunDir
 
 if TYPE_CHECKING:  # `status` is run often, and must load none of the rest
     from hpcdl.monitor.explanations import Explanation
+    from hpcdl.queueing.clean import Cleaning
     from hpcdl.runs.request import Request
 
 RunName = Status | RunDir | str | os.PathLike[str]
@@ -49,8 +52,24 @@ def submit(request: "Request") -> JobHandle:
 
 def submit_sweep(request: "Request") -> Sequence[JobHandle]:
     from hpcdl.queueing import submit
+    from hpcdl.runs.origin import Origin, write_origin
 
-    return [_just_queued(run) for run in submit.submit(request)[1]]
+    folder, runs = submit.submit(request)
+    write_origin(folder, Origin(folder=str(working_folder()), request=request))
+    return [_just_queued(run) for run in runs]
+
+
+def request_like(run: RunName, **changes: Any) -> "Request":
+    """That run's or sweep's request, for a new one. A change to None restores the default."""
+    from hpcdl.queueing.layers import fields_like, overlaid
+    from hpcdl.runs.request import Request
+
+    return Request(**overlaid(fields_like(_word(run)), changes))
+
+
+def newest_run() -> Path:
+    """The folder of the newest run or sweep that was submitted in the working folder."""
+    return catalog.newest_here()
 
 
 def resume(run: RunName, **changes: Any) -> JobHandle:
@@ -62,17 +81,18 @@ def resume(run: RunName, **changes: Any) -> JobHandle:
 
 
 def status(run: RunName) -> JobHandle:
-    return status_all([_find(run)])[0]
+    return status_all([_find(run, newest=True)])[0]
 
 
 def status_all(runs: Iterable[RunName] | None = None) -> list[JobHandle]:
     """Of these runs and sweeps, or of all that are known, from one query of each scheduler."""
-    return _handles(statuses(catalog.known_runs() if runs is None else _find_all(runs)))
+    found = catalog.known_runs() if runs is None else _find_all(runs, newest=True)
+    return _handles(statuses(found))
 
 
 def wait(run: RunName, *, timeout_seconds: float | None = None) -> JobHandle:
     """Returns however the run ended: look at `state`. Raises HpcdlError on the timeout."""
-    return wait_all([_find(run)], timeout_seconds=timeout_seconds)[0]
+    return wait_all([_find(run, newest=True)], timeout_seconds=timeout_seconds)[0]
 
 
 def wait_all(
@@ -87,7 +107,7 @@ def wait_all(
             note(f"{changed.name}: {changed.state}")
 
     found = watch.wait(
-        _find_all(runs),
+        _find_all(runs, newest=True),
         timeout_seconds=timeout_seconds,
         on_change=on_change,
         on_running=recover_if_node_is_down,
@@ -101,10 +121,19 @@ def logs(run: RunName, *, rank: int | None = None) -> str:
 
 
 def stream_logs(run: RunName, *, rank: int | None = None, follow: bool = False) -> Iterator[bytes]:
-    """The same in pieces. With `follow`, they go on until the run ends."""
+    """The same in pieces. With `follow`, they go on until the run ends.
+
+    A sweep's runs come one after another, each under a heading.
+    """
     from hpcdl.monitor.watch import read_log
 
-    return read_log(_find(run), rank=rank, follow=follow)
+    def under_headings() -> Iterator[bytes]:
+        for one in found:
+            yield os.fsencode(f"==> {one.path} <==\n")
+            yield from read_log(one, rank=rank, follow=follow)
+
+    found = _find_all([run], newest=True)
+    return under_headings() if len(found) > 1 else read_log(found[0], rank=rank, follow=follow)
 
 
 def why(run: RunName) -> "Explanation":
@@ -137,6 +166,28 @@ def cancel_all(runs: Iterable[RunName]) -> list[JobHandle]:
     return _handles(cancelled)
 
 
+def clean(
+    runs: Iterable[RunName] | None = None,
+    *,
+    older_than_seconds: float = 0,
+    states: Sequence[str] = (),
+    delete: bool = False,
+) -> list["Cleaning"]:
+    """What can be deleted of these runs, or of all. Only with `delete` is it done."""
+    from hpcdl.queueing import clean
+
+    found = catalog.known_runs() if runs is None else _find_all(runs)
+    planned = clean.plan(found, older_than_seconds, states)
+    return list(map(clean.carry_out, planned)) if delete else planned
+
+
+def fetch(run: str, folder: str | os.PathLike[str] | None = None, *, remote: str) -> Path:
+    """Copy a run or sweep here from the ssh host `remote`, and return the copy's folder."""
+    from hpcdl.remote import fetching
+
+    return fetching.fetch(remote, run, None if folder is None else Path(folder))
+
+
 def _just_queued(run: RunDir) -> JobHandle:
     """Without asking the scheduler, which has only just answered."""
     [handle] = _handles([recorded_status(run)])
@@ -149,17 +200,21 @@ def _handles(found: Iterable[Status]) -> list[JobHandle]:
     return [JobHandle(**vars(one)) for one in found]
 
 
-def _find(run: RunName) -> RunDir:
+def _word(run: RunName) -> str:
+    return os.fspath(_find(run).path if isinstance(run, Status | RunDir) else run)
+
+
+def _find(run: RunName, *, newest: bool = False) -> RunDir:
     if isinstance(run, Status | RunDir):
         return run.run if isinstance(run, Status) else run
-    return catalog.find_run(os.fspath(run))
+    return catalog.find_run(os.fspath(run), newest=newest)
 
 
-def _find_all(runs: Iterable[RunName]) -> list[RunDir]:
+def _find_all(runs: Iterable[RunName], *, newest: bool = False) -> list[RunDir]:
     found: list[RunDir] = []
     for run in [runs] if isinstance(runs, str) else runs:
         if isinstance(run, Status | RunDir):
             found.append(_find(run))
         else:
-            found += catalog.find_runs(os.fspath(run))
+            found += catalog.find_runs(os.fspath(run), newest=newest)
     return list(dict.fromkeys(found))

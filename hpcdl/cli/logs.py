@@ -10,11 +10,13 @@ from hpcdl.cli import options
 
 
 @click.command("logs")
-@options.run
+@options.run_or_newest
 @click.option("--follow", "-f", is_flag=True, help="Go on until the run ends.")
 @click.option("--rank", type=int, help="Only this rank's lines.")
 def command(run: str, follow: bool, rank: int | None) -> None:
     """Print a run's log, each line prefixed by its rank.
+
+    With no RUN, it takes the newest run here.
 
     \b
     Example:

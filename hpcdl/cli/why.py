@@ -10,10 +10,12 @@ from hpcdl.cli import options
 
 
 @click.command("why")
-@options.run
+@options.run_or_newest
 @options.as_json
 def command(run: str, as_json: bool) -> None:
     """Say why a run is waiting or failed, and what to do.
+
+    With no RUN, it takes the newest run here.
 
     \b
     Example:

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError, InputError, suggest
 from hpcdl.base.files import make_folder
-from hpcdl.base.paths import absolute
+from hpcdl.base.log import note
+from hpcdl.base.paths import absolute, working_folder
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
 from hpcdl.runs.submissions import read_submission
-from hpcdl.runs.summary import read_summary, sweep_name
+from hpcdl.runs.summary import read_summary, summary_or_blank, sweep_name
 
 
 def runs_folder() -> Path:
@@ -49,6 +50,11 @@ def remember(run: RunDir) -> None:
     with suppress(OSError):  # a read-only home costs only that convenience
         _links_folder().mkdir(parents=True, exist_ok=True)
         _link_to(run.path.resolve()).symlink_to(run.path)
+
+
+def forget(folder: Path) -> None:
+    with suppress(OSError):
+        _link_to(folder.resolve()).unlink()
 
 
 def remember_job(scheduler: str, job_id: str, run: RunDir) -> None:
@@ -97,8 +103,11 @@ def known_runs() -> list[RunDir]:
     return sorted(runs, key=lambda run: (run.record_file.stat().st_mtime, run.path))
 
 
-def find_runs(word: str) -> list[RunDir]:
-    """The run, or a sweep's runs, that a directory, name or job id stands for."""
+def find_runs(word: str, *, newest: bool = False) -> list[RunDir]:
+    """The run, or a sweep's runs, that a directory, name or job id stands for.
+
+    Of several, `newest` takes that one and says so. It is for commands that only read.
+    """
     if word:
         for folder in (Path(word).expanduser(), runs_folder() / word):
             if os.path.isdir(folder) and (runs := runs_in(_as_first_named(folder))):
@@ -109,22 +118,64 @@ def find_runs(word: str) -> list[RunDir]:
         choices = {name for own in names.values() for name in own}
         hint = suggest(word, choices) if 0 < len(choices) < 20 else "`hpcdl status` lists the runs."
         raise InputError(f"no run has the directory, name or job id {word!r}. {hint}")
-    if len(matches) > 1 and set(matches) != set(runs_in(matches[0].path.parent)):
-        listing = "".join(f"\n  {run.path}" for run in matches)
-        raise InputError(f"{word!r} matches {len(matches)} runs. Name one directory:{listing}")
-    return matches
+    meanings = whole_sweeps(matches)
+    if len(meanings) > 1 and not newest:
+        listing = "".join(f"\n  {folder}" for folder in meanings)
+        raise InputError(f"{word!r} matches {len(meanings)} runs. Name one directory:{listing}")
+    chosen = max(meanings, key=lambda folder: created_at(meanings[folder][0]))
+    if len(meanings) > 1:
+        note(f"{word!r} matches {len(meanings)} runs. This is the newest: {chosen}")
+    return meanings[chosen]
 
 
-def find_all(words: list[str]) -> list[RunDir]:
-    return list(dict.fromkeys(run for word in words for run in find_runs(word)))
+def find_all(words: list[str], *, newest: bool = False) -> list[RunDir]:
+    return list(dict.fromkeys(run for word in words for run in find_runs(word, newest=newest)))
 
 
-def find_run(word: str) -> RunDir:
-    runs = find_runs(word)
+def find_run(word: str, *, newest: bool = False) -> RunDir:
+    runs = find_runs(word, newest=newest)
     if len(runs) > 1:
         listing = "".join(f"\n  {run.path}" for run in runs)
         raise InputError(f"{word!r} is a sweep. Name one of its runs:{listing}")
     return runs[0]
+
+
+def whole_sweeps(runs: list[RunDir]) -> dict[Path, list[RunDir]]:
+    """The runs by their folders, or by that of their sweep if they are all of it."""
+    given, sweeps = set(runs), {}
+    for parent in {run.path.parent for run in runs}:
+        with suppress(HpcdlError):
+            if (members := runs_in(parent)) and given.issuperset(members):
+                sweeps[parent] = members
+    owners = {run: parent for parent, members in sweeps.items() for run in members}
+    folders = dict.fromkeys(owners.get(run, run.path) for run in runs)
+    return {folder: sweeps.get(folder, [RunDir(folder)]) for folder in folders}
+
+
+def created_at(run: RunDir) -> float:
+    with suppress(OSError):  # a damaged record has only its date
+        return summary_or_blank(run).created_at or run.record_file.stat().st_mtime
+    return 0.0
+
+
+def newest_here() -> Path:
+    """The folder of the newest run or sweep that is in the runs folder or was submitted here."""
+    here, top, found = working_folder(), runs_folder(), whole_sweeps(known_runs())
+    for folder in sorted(found, key=lambda one: created_at(found[one][0]), reverse=True):
+        if folder.is_relative_to(top) or folder == here or started_in(found[folder][0]) == here:
+            return folder
+    raise InputError(f"no run was submitted in {here}. Name one: `hpcdl status` lists them.")
+
+
+def started_in(run: RunDir) -> Path | None:
+    """The folder in which its command was typed."""
+    from hpcdl.runs.origin import read_origin  # late: `status` needs no request
+
+    if origin := read_origin(run):
+        return Path(origin.folder)
+    with suppress(HpcdlError, KeyError):
+        return Path(run.record()["cwd"])
+    return None
 
 
 def _names(run: RunDir) -> set[str]:

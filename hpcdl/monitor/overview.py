@@ -1,0 +1,63 @@
+"""Which runs a list shows, in what order, and the few words that tell them apart."""
+
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from hpcdl.monitor.progress import Progress, duration
+from hpcdl.monitor.status import Status
+from hpcdl.runs.catalog import created_at
+from hpcdl.runs.summary import Summary
+
+RECENT_SECONDS = 7 * 86400
+MOST_RECENT = 20
+
+
+def matching(found: Sequence[Status], states: Collection[str], name: str | None) -> list[Status]:
+    pattern = "*" + (name or "").lower().replace("[", "[[]") + "*"
+    return [
+        status
+        for status in found
+        if (not states or status.state in states) and fnmatchcase(status.name.lower(), pattern)
+    ]
+
+
+def newest_first(found: Sequence[Status]) -> list[Status]:
+    return sorted(found, key=lambda status: created_at(status.run), reverse=True)
+
+
+def current(found: Sequence[Status]) -> list[Status]:
+    """Those that may be alive, and those that ended last, if that was lately."""
+    ends = {status.run: last_active_at(status) for status in found if not status.may_be_alive}
+    latest = sorted(ends, key=ends.__getitem__, reverse=True)[:MOST_RECENT]
+    recent = {run for run in latest if time.time() - ends[run] < RECENT_SECONDS}
+    return [status for status in found if status.may_be_alive or status.run in recent]
+
+
+def last_active_at(status: Status) -> float:
+    """When it ended. Of one that left no word of that, its last sign of life."""
+    if status.end and not status.end.continued:
+        return status.end.ended_at
+    run, signs = status.run, [created_at(status.run)]
+    for file in (run.cancellation_file, run.job_log, run.submission_file):
+        with suppress(OSError):
+            signs.append(file.stat().st_mtime)
+    return max(signs)
+
+
+def age(moment: float) -> str:
+    return duration(max(0.0, time.time() - moment)).replace(" ", "")
+
+
+def main_metric(progress: Progress, summary: Summary) -> str:
+    """As `accuracy=0.91`: the one that --metric names, else a test's, else the training loss."""
+    asked = summary.request.metric
+    preferred = [(progress.test, asked), (progress.train, asked), (progress.test, "accuracy")]
+    preferred += [(progress.test, name) for name in progress.test]
+    preferred += [(progress.train, name) for name in ("loss", *progress.train)]
+    for values, name in preferred:
+        if name and name in values:
+            value = "NaN" if values[name] is None else format(values[name], ".4g")
+            return f"{'_'.join(name.split())}={value}"
+    return ""

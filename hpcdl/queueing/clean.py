@@ -1,0 +1,157 @@
+"""Deleting runs that are over, and nothing else."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.base.paths import working_folder
+from hpcdl.monitor.overview import last_active_at
+from hpcdl.monitor.status import Status, recorded_status, statuses
+from hpcdl.runs import catalog
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_json
+
+_RECORDS = ("run.json", "sweep.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cleaning:
+    folder: Path  # a run's, or a whole sweep's
+    statuses: list[Status]
+    ended_at: float
+    size: int = 0  # in bytes, on the disk
+    kept_because: str | None = None
+    has_failed: bool = False
+
+    @property
+    def state(self) -> str:
+        return ",".join(sorted({status.state for status in self.statuses}))
+
+
+def plan(runs: list[RunDir], older_than_seconds: float, states: Collection[str]) -> list[Cleaning]:
+    """Those that are old enough and in these states, oldest first. Some may have to be kept."""
+    sweeps = {run.path.parent: run for run in runs}.values()
+    related = [*chain(*map(_siblings, sweeps), *map(_followers, runs))]
+    known = {one.run: one for one in statuses(list({*runs, *related, *catalog.known_runs()}))}
+    users = {run: _paths_in_use(run) for run, status in known.items() if status.may_be_alive}
+    chosen = [
+        run
+        for run in runs
+        if not known[run].may_be_alive
+        and (not states or known[run].state in states)
+        and time.time() - last_active_at(known[run]) >= older_than_seconds
+    ]
+    planned = []
+    for folder, members in catalog.whole_sweeps(chosen).items():
+        found = [known[run] for run in members]
+        size, stranger = _survey(folder, members)
+        reason = _needed(folder, users) or _not_ours(folder, members) or stranger
+        ended_at = max(map(last_active_at, found))
+        planned.append(
+            Cleaning(folder=folder, statuses=found, ended_at=ended_at, size=size, kept_because=reason)
+        )
+    return sorted(planned, key=lambda one: one.ended_at)
+
+
+def carry_out(cleaning: Cleaning) -> Cleaning:
+    """The records go last, so that a deletion which is cut short can be repeated."""
+    if cleaning.kept_because:
+        return cleaning
+    for status in cleaning.statuses:
+        now = recorded_status(status.run)
+        if (now.facts.submission, now.attempts) != (status.facts.submission, status.attempts):
+            return replace(cleaning, kept_because="it has just been started again")
+    folder = cleaning.folder.resolve()
+    try:
+        for top in dict.fromkeys([*(one.run.path.resolve() for one in cleaning.statuses), folder]):
+            for path in sorted(top.iterdir(), key=lambda path: path.name in _RECORDS):
+                (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+        folder.rmdir()
+    except OSError as error:
+        reason = f"cannot delete {error.filename}: {error.strerror}"
+        return replace(cleaning, kept_because=reason, has_failed=True)
+    catalog.forget(folder)
+    return cleaning
+
+
+def _siblings(run: RunDir) -> list[RunDir]:
+    with suppress(HpcdlError):
+        return catalog.runs_in(run.path.parent)
+    return []
+
+
+def _followers(run: RunDir) -> Iterator[RunDir]:
+    """These may be other users', and so not among the known runs."""
+    for link in run.followers.glob("*"):
+        with suppress(HpcdlError, OSError):
+            yield from catalog.runs_in(link.readlink().parent.parent)
+
+
+def _paths_in_use(run: RunDir) -> set[Path]:
+    """Whatever its record names, and the folders above: a run that it waits for, weights, data."""
+    record = None
+    for file in (run.summary_file, run.record_file):  # only its owner can read the second
+        with suppress(HpcdlError):
+            record = read_json(file) or record
+    start = catalog.started_in(run) or run.path
+    words = {word for text in _texts_in(record) for word in (text, *re.split(r"[=,:\s]+", text))}
+    paths = {Path(os.path.realpath(start / one)) for one in words if one and "\0" not in one}
+    return {folder for path in paths for folder in (path, *path.parents)}
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _needed(folder: Path, users: dict[RunDir, set[Path]]) -> str | None:
+    real, is_member = folder.resolve(), RunDir(folder.parent).sweep_file.exists()
+    for user, paths in users.items():
+        if is_member and user.path.parent == folder.parent:
+            return "its sweep is not over"
+        if real in paths:
+            return f"{user.path} waits for it or uses its files"
+    return None
+
+
+def _not_ours(folder: Path, members: Sequence[RunDir]) -> str | None:
+    """`--run-dir .` makes a run directory of a project."""
+    real = folder.resolve()
+    if real.stat().st_uid != os.getuid():
+        return "it is another user's"
+    if (real / ".git").exists():
+        return "it is a git repository"
+    for place in (working_folder(), Path.home(), *map(catalog.started_in, members)):
+        is_inside = place and place.resolve().is_relative_to(real)
+        if place and is_inside and not place.resolve().is_relative_to(RunDir(real).stage):
+            return f"{place} is a working folder, and not only a run's"
+    if strays := [run for run in members if not run.path.resolve().is_relative_to(real)]:
+        return f"{strays[0].path} leads out of it"
+    return None
+
+
+def _survey(folder: Path, members: Sequence[RunDir]) -> tuple[int, str | None]:
+    """Its size, with no link followed, and what is in it that is not its own."""
+    own = {os.path.realpath(path) for path in (folder, *(run.path for run in members))}
+    size, stranger, device = 0, None, folder.stat().st_dev
+    for top, folders, files in os.walk(folder.resolve()):
+        if "run.json" in files and top not in own and RunDir(Path(top)).logs.is_dir():
+            stranger = f"it holds another run, {top}"
+        for name in (*folders, *files):
+            with suppress(OSError):
+                entry = os.lstat(os.path.join(top, name))
+                size += entry.st_blocks * 512
+                if name in folders and entry.st_dev != device:
+                    stranger = f"another file system is mounted on {os.path.join(top, name)}"
+                    folders.remove(name)
+    return size, stranger

@@ -1,0 +1,37 @@
+"""origin.json: where a run or a sweep was submitted, and the request as it was typed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct, to_builtins
+
+from hpcdl.base.errors import HpcdlError
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.files import read_typed, write_json
+from hpcdl.runs.record import GitState
+from hpcdl.runs.request import Request
+
+
+class Origin(Struct, kw_only=True):
+    folder: str
+    request: Request
+    git: GitState | None = None  # a laptop's: the copy that it sends is no repository
+
+
+def write_origin(folder: RunDir, origin: Origin) -> None:
+    with suppress(HpcdlError):  # the job is queued, and needs none of this
+        write_json(_file(folder.path), to_builtins(origin), private=True, synced=False)
+
+
+def read_origin(run: RunDir) -> Origin | None:
+    """The run's own, or that of its sweep."""
+    is_member = RunDir(run.path.parent).sweep_file.exists()
+    for folder in (run.path, run.path.parent) if is_member else (run.path,):
+        with suppress(HpcdlError):
+            if origin := read_typed(_file(folder), Origin):
+                return origin
+    return None
+
+
+def _file(folder: Path) -> Path:
+    return folder / "origin.json"
