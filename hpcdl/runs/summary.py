@@ -15,6 +15,8 @@ from hpcdl.base.secrets import shown_command, shown_value, without_passwords
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, typed, write_json
 
+ARRAY_INDEX = "array_index"  # the one swept key of a submitit array, whose runs are NAME_0, NAME_1
+
 
 class RequestSummary(Struct):
     after: list[str] = []
@@ -37,6 +39,7 @@ class TrainingSummary(Struct):
     solver: dict[str, Any] = {}  # the keys that differ from their defaults
     parallel: str | None = None
     global_batch: int | None = None
+    weights: list[str] = []
 
 
 class Summary(Struct, kw_only=True):
@@ -53,6 +56,8 @@ class Summary(Struct, kw_only=True):
 
 def sweep_name(run_name: str, point: Mapping[str, str]) -> str:
     """A sweep's runs are named after it, and their values."""
+    if list(point) == [ARRAY_INDEX] and run_name.endswith(suffix := f"_{point[ARRAY_INDEX]}"):
+        return run_name.removesuffix(suffix)
     return run_name.removesuffix("".join(f" {key}={value}" for key, value in point.items()))
 
 
@@ -74,6 +79,8 @@ def write_summary(run: RunDir, record: dict[str, Any]) -> None:
 def _summary_of(run: RunDir, record: dict[str, Any]) -> Summary:
     summary = typed(record, Summary, run.record_file)
     summary.command = shown_command(summary.command)
+    if summary.training:
+        summary.training.weights = list(map(without_passwords, summary.training.weights))
     for key, value in summary.sweep.items():
         summary.sweep[key] = shown_value(key, value)
         summary.name = summary.name.replace(f"{key}={value}", f"{key}={summary.sweep[key]}")
