@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from hpcdl.api.foreground import run as run
     from hpcdl.api.foreground import train as train
+    from hpcdl.api.inside import shell as shell
+    from hpcdl.api.inside import stacks as stacks
+    from hpcdl.api.inside import usage as usage
+    from hpcdl.api.inside import usage_all as usage_all
     from hpcdl.api.jobs import JobHandle as JobHandle
     from hpcdl.api.jobs import cancel as cancel
     from hpcdl.api.jobs import cancel_all as cancel_all
@@ -40,6 +44,7 @@ _MODULES = {
     "api.jobs": "JobHandle submit submit_sweep resume status status_all wait wait_all "
     "logs stream_logs why cancel cancel_all",
     "api.foreground": "run train",
+    "api.inside": "usage usage_all stacks shell",
     "api.measuring": "time test features",
     "api.nets": "Layer load_net register_layer",
     "api.outcome": "Outcome RanksFailedError",

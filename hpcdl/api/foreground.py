@@ -30,8 +30,13 @@ def run(
         raise InputError("there is nothing to run. Write the command after --.")
     _refuse_queue_fields(request)
     request = checks.checked(request)
+    check_shape = check_nodes or request.nodes > 1
+    job, part = foreground.plan_here(request, check_shape=check_shape)
+    if (
+        alone := checks.with_one_world(request, len(part.nodes), len(part.nodes[0].ranks))
+    ) != request:
+        job, part = foreground.plan_here(request := alone, check_shape=check_shape)
     checks.check_command(request, Path.cwd())
-    job, part = foreground.plan_here(request, check_shape=check_nodes or request.nodes > 1)
     part = replace_field(part, hostfile=Path(write_hosts) if write_hosts else None)
     folder = foreground.new_run_dir(request)
     require_idle(folder)
@@ -81,6 +86,6 @@ def _with_device(request: Request) -> Request:
 
 def _refuse_queue_fields(request: Request) -> None:
     """These are carried out by a job script, and a run here has none."""
-    for name in ("modules", "conda", "venv", "stage", "sweep", "after"):
+    for name in ("modules", "conda", "venv", "stage", "sweep", "after", "trial"):
         if getattr(request, name):
             raise InputError(f"{name} works only in a queued job. Leave it out, or call submit.")

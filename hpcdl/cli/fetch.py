@@ -25,5 +25,7 @@ def command(run: str, folder: Path | None) -> None:
     from hpcdl.api.jobs import fetch
 
     if not (host := options.remote_host()):
-        raise InputError("fetch copies a run from a cluster. Write `hpcdl --remote HOST fetch RUN`.")
+        raise InputError(
+            "fetch copies a run from a cluster. Write `hpcdl --remote HOST fetch RUN`."
+        )
     print(fetch(run, folder, remote=host))

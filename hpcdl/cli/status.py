@@ -13,6 +13,7 @@ from hpcdl.base.log import note, warn
 from hpcdl.base.units import counted
 from hpcdl.cli import options
 from hpcdl.cli.tables import print_columns
+from hpcdl.runs.warnings import read_warnings
 
 if TYPE_CHECKING:
     from hpcdl.monitor.status import Status
@@ -63,15 +64,19 @@ def _print_table(shown: Sequence["Status"], found: Sequence["Status"]) -> None:
     header = ("NAME", "STATE", "JOB", "ATTEMPTS", "PROGRESS", "LEFT", "AGE", "METRIC", "RUN")
     if shown:
         print_columns([header, *map(_row, shown)])
+    sys.stdout.flush()
+    for status in shown:
+        for text in read_warnings(status.run).values():
+            warn(f"{status.name}: {text}")
     if left_out := len(found) - len(shown):
-        sys.stdout.flush()
         note(f"`hpcdl status --all` shows {counted(left_out, 'older run')} too.")
 
 
 def _to_json(status: "Status") -> dict[str, Any]:
     from hpcdl.monitor.progress import progress_of
 
-    return {**status.to_json(), "progress": asdict(progress_of(status))}
+    warnings = list(read_warnings(status.run).values())
+    return {**status.to_json(), "progress": asdict(progress_of(status)), "warnings": warnings}
 
 
 def _row(status: "Status") -> list[object]:

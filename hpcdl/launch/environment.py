@@ -50,6 +50,8 @@ def job_variables(context: Context) -> dict[str, str]:
         defaults["ACCELERATE_USE_CPU"] = "true"
     if job.request.requeue:
         variables[rank_variables.REQUEUE] = "1"
+    if job.is_trial:
+        variables["HPCDL_TRIAL"] = "1"
     if job.staged:
         variables[STAGED] = "\n".join(path for pair in job.staged.items() for path in pair)
     if job.is_builtin:

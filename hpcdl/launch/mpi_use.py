@@ -52,7 +52,7 @@ class _Source(Struct, frozen=True):
 def code_of(command: Sequence[str]) -> tuple[str, str]:
     """All of a command that `may_need_mpirun` goes by."""
     words = (part for word in command[1:] for part in word.split("="))
-    return ("", "") if any(map(_NAMES_MPI.fullmatch, words)) else _python_target(command)
+    return ("", "") if any(map(_NAMES_MPI.fullmatch, words)) else python_target(command)
 
 
 def may_need_mpirun(command: Sequence[str], cwd: Path, python_path: str = "") -> bool:
@@ -83,7 +83,7 @@ def imports_horovod(script: Path) -> bool:
         return False
 
 
-def _python_target(command: Sequence[str]) -> tuple[str, str]:
+def python_target(command: Sequence[str]) -> tuple[str, str]:
     """`file`, `-m` or `-c`, and what it names. Both are empty for any other program."""
     if command[0].endswith(".py"):
         return "file", command[0]

@@ -4,9 +4,19 @@ import re
 from dataclasses import dataclass
 
 from hpcdl.base.quoting import quote
+from hpcdl.base.units import format_bytes
+from hpcdl.monitor.known_failures import known_failure
 from hpcdl.runs.attempts import DISK_FULL, AttemptEnd
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.following import log_tail
 from hpcdl.runs.request import Request
+from hpcdl.runs.usage import read_totals
+
+_REACTIONS: dict[str | None, str] = {
+    "died": ", and its warning signal ended the script, which has no handler",
+    "exited": ", and the script exited 0 after its warning",
+    "outlasted": ", and the script was still running after its warning",
+}
 
 
 @dataclass(frozen=True)
@@ -17,9 +27,12 @@ class Explanation:
     rank: int | None = None
     host: str | None = None
     signal: str | None = None
+    warnings: tuple[str, ...] = ()
+    restarts: tuple[str, ...] = ()  # what led to each
 
     def __str__(self) -> str:
-        return f"{self.summary}\n{self.advice}".strip()
+        notes = [*self.restarts, *(f"Warning: {text}" for text in self.warnings)]
+        return "\n".join(filter(None, [self.summary, self.advice, *notes]))
 
 
 def explain_end(end: AttemptEnd, run: RunDir | None, request: Request | None = None) -> Explanation:
@@ -27,15 +40,31 @@ def explain_end(end: AttemptEnd, run: RunDir | None, request: Request | None = N
     path, cause = quote(run.path) if run else "RUN", str(end.cause)
     summary, advice = _words(end, path, request or Request())
     is_full = end.disk_was_full or DISK_FULL.search(end.detail)
-    if is_full and end.cause in ("rank_failed", "lost", "launch"):
+    tail = log_tail(run, 8192, end.rank) if run and end.rank is not None else ""
+    has_error = end.cause in ("rank_failed", "unreachable_peer", "out_of_memory")
+    if has_error and end.exit_code and (known := known_failure(end.detail, tail)):
+        cause, advice = "rank_failed", known.advice.format(run=path)
+        summary = f"{known.summary}, so rank {end.rank} on {end.host} failed"
+    elif is_full and end.cause in ("rank_failed", "lost", "launch"):
         cause, summary = "disk_full", "The disk, or your quota on it, is full"
         advice = f"Free some space, then `hpcdl resume {path}`."
+        advice += " Caches in your home count too: HF_HOME moves one." * (".cache" in end.detail)
     elif end.disk_was_full:
         advice = f"The disk was full, so its logs may be cut short. {advice}".strip()
     if end.detail:
         summary += f": {end.detail}"
     summary = summary.rstrip(".") + "."
+    if cause == "out_of_memory" and run and not end.is_gpu_memory:
+        summary += _peak(run)
     return Explanation(cause, summary, advice if run else "", end.rank, end.host, end.signal)
+
+
+def _peak(run: RunDir) -> str:
+    if not (totals := read_totals(run)) or not totals.peak_memory_mib:
+        return ""
+    asked = totals.asked.memory_mib
+    limit = f", with {format_bytes(asked << 20)} asked for" if asked else ""
+    return f" The peak seen on a node was {format_bytes(totals.peak_memory_mib * 2**20)}{limit}."
 
 
 def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
@@ -49,13 +78,24 @@ def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
     if request.solver and "training diverged" in end.detail:
         lower = f"`hpcdl resume {run} --set base_lr=LOWER`"
         return f"{who} failed first", f"{lower} goes on from the last good snapshot, if any."
+    if end.cause == "out_of_memory" and end.is_gpu_memory:
+        return (
+            f"{who} ran out of GPU memory",
+            "Use a smaller batch, mixed precision, or a larger --gpu-type. --mem would not help.",
+        )
+    if end.resumable and "no progress" in end.detail and not request.solver:
+        return (
+            "The run was stopped, and not continued",
+            "Have the script save a checkpoint more often than the walltime, and load it when it "
+            f"starts. Or {resume[:-1]} --time LONGER`.",
+        )
     retries = "" if request.retries else " `hpcdl submit --retries N` does so unasked."
     longer = " continues it." if end.resumable else " starts it again."
     if not (end.resumable or request.solver):
         longer += (
-            " To be continued, it must save and exit 75 when warned; --grace gives it longer."
+            ""
             if request.requeue
-            else " A script that saves and exits 75 can use `hpcdl submit --requeue`."
+            else " A script that saves checkpoints can use `hpcdl submit --requeue`."
         )
     peer = f"{who} could not reach a peer" if end.rank is not None else "A node is unreachable"
     again = f"{resume} continues it." if end.resumable else f"{resume} starts it again."
@@ -93,5 +133,8 @@ def _words(end: AttemptEnd, run: str, request: Request) -> tuple[str, str]:
             "Test the nodes with `hpcdl submit --nodes N -- hpcdl doctor`; the site profile's "
             "'interface' chooses the network.",
         ),
-        "walltime": ("The walltime ran out", f"{resume[:-1]} --time LONGER`{longer}"),
+        "walltime": (
+            "The walltime ran out" + _REACTIONS.get(end.reaction, "") * request.requeue,
+            f"{resume[:-1]} --time LONGER`{longer}",
+        ),
     }[end.cause]

@@ -12,6 +12,9 @@ from hpcdl.monitor.status import Status
 from hpcdl.runs.following import is_main_test, recent_records
 from hpcdl.runs.metrics import PLACE_KEYS, Record, finite, measurements
 from hpcdl.runs.summary import Summary, summary_or_blank
+from hpcdl.runs.usage import read_totals
+from hpcdl.runs.usage_review import used_text
+from hpcdl.runs.warnings import read_warnings
 
 MOST_METRICS = 64  # of one run
 _HOSTS_SHOWN = 8
@@ -96,6 +99,8 @@ def facts(status: Status, progress: Progress) -> list[tuple[str, str]]:
         ("test", tested if progress.test else ""),
         ("time left", duration(left)),
         ("walltime left", duration(walltime) + is_short * ", too little to finish in this attempt"),
+        ("used", used_text(totals) if (totals := read_totals(status.run)) else ""),
+        *(("warning", text) for text in read_warnings(status.run).values()),
     ]
     return [(label, text) for label, text in rows if text]
 

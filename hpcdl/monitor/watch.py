@@ -8,6 +8,7 @@ from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.timers import Timers, timers
 from hpcdl.monitor.lifecycle import Doubt, Phase
 from hpcdl.monitor.status import ACTIVE, Status, statuses
+from hpcdl.monitor.unfinished import UnfinishedLines
 from hpcdl.runs import submissions
 from hpcdl.runs.attempts import read_end
 from hpcdl.runs.dependencies import awaited
@@ -104,14 +105,16 @@ def read_log(run: RunDir, *, rank: int | None, follow: bool) -> Iterator[bytes]:
     ranks = (resources.nodes or 1) * resources.ranks_per_node
     if rank is not None and not path.exists() and not 0 <= rank < ranks:
         raise InputError(f"--rank {rank}: this run has ranks 0 to {ranks - 1}.")
-    position = 0
+    position, last, unfinished = 0, b"", UnfinishedLines(run, rank)
     for _ in watch([run]) if follow else [None]:
         if path.exists():
             with path.open("rb") as file:  # opened anew, so that NFS shows what was added
                 file.seek(position)
                 while chunk := file.read(1 << 20):
                     position += len(chunk)
+                    last = chunk[-4096:]
                     yield chunk
+        yield from unfinished.take_new(last)
 
 
 def unmet_dependency(run: RunDir, after: Sequence[str]) -> str | None:

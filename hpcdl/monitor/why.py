@@ -14,6 +14,7 @@ from hpcdl.base.quoting import quote
 from hpcdl.monitor.explanations import Explanation, explain_end
 from hpcdl.monitor.lifecycle import Doubt, Phase, was_cancelled
 from hpcdl.monitor.progress import duration
+from hpcdl.monitor.remarks import with_remarks
 from hpcdl.monitor.status import Status, statuses
 from hpcdl.monitor.watch import dependency_state
 from hpcdl.runs import submissions
@@ -34,6 +35,10 @@ _DOUBTS = {
 
 
 def explain(status: Status) -> Explanation:
+    return with_remarks(_explain_state(status), status.run, status.facts.submission)
+
+
+def _explain_state(status: Status) -> Explanation:
     run, end = status.run, status.end
     if status.state == "unknown" and (status.query_error or status.doubt):
         return _unknown(status)
@@ -42,7 +47,8 @@ def explain(status: Status) -> Explanation:
     if status.phase in (Phase.QUEUED, Phase.STUCK):
         return _dependency(status) or _in_queue(status)
     if end and not end.continued:
-        return _explained(_with_memory_evidence(end, _cause(status, "")), run)
+        found = _explained(_with_memory_evidence(end, _cause(status, "")), run)
+        return (end.cause == "dependency" and _failed_trial(status)) or found
     if (failure := submissions.setup_failure(run)) is not None:
         is_module = "module load" in failure
         advice = "Check the name with `module avail`" if is_module else "Fix that"
@@ -51,7 +57,17 @@ def explain(status: Status) -> Explanation:
         return Explanation(cause, summary, f"{advice}, then submit again.")
     if was_cancelled(status.facts):
         return _explained(AttemptEnd(state="cancelled", cause="cancelled"), run)
-    return _dependency(status) or _after_leaving(status)
+    return _failed_trial(status) or _dependency(status) or _after_leaving(status)
+
+
+def _failed_trial(status: Status) -> Explanation | None:
+    for other in statuses(awaited(status.run, summary_or_blank(status.run).request.after)):
+        with suppress(HpcdlError):
+            if other.state == "failed" and read_job(other.run).is_trial:
+                summary = f"Its trial failed, so it never started. {explain(other).summary}"
+                advice = f"Read `hpcdl logs {quote(other.run.path)}`, fix that, and submit again."
+                return Explanation("dependency", summary, advice)
+    return None
 
 
 def _explained(end: AttemptEnd, run: RunDir) -> Explanation:

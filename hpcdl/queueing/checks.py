@@ -18,7 +18,7 @@ from hpcdl.base.units import counted
 from hpcdl.config.urls import refuse_credentials
 from hpcdl.queueing.preflight import computes
 from hpcdl.runs.record import Job
-from hpcdl.runs.request import Request, check_word, parse_gpu_indices
+from hpcdl.runs.request import Request, check_word, parse_data, parse_gpu_indices
 from hpcdl.schedulers.registry import scheduler_named
 
 MAX_PARSED_SCRIPT_BYTES = 2 << 20
@@ -53,7 +53,24 @@ def with_absolute_paths(request: Request) -> Request:
         changes[name] = str(path)
     if request.before and b"\r\n" in Path(str(changes["before"])).read_bytes()[:4096]:
         raise InputError(f"--before {request.before} has Windows line ends. Run dos2unix on it.")
-    return replace(request, exclude=_host_names(request.exclude), **changes)
+    data = [f"{name}={_data_path(name, text)}" for name, text in parse_data(request.data).items()]
+    return replace(request, exclude=_host_names(request.exclude), data=data, **changes)
+
+
+def _data_path(name: str, text: str) -> Path:
+    path = absolute(Path(text).expanduser())
+    if not (os.path.exists(path) and os.access(path, os.R_OK)):
+        raise InputError(f"--data {name}: there is no {path} that you can read. Check the path.")
+    return path
+
+
+def with_one_world(request: Request, nodes: int, per_node: int | None = None) -> Request:
+    """The usual command, `python SCRIPT`, is spared loading the rest."""
+    if not request.command or python_script(request.command):
+        return request
+    from hpcdl.queueing import nested_launchers
+
+    return nested_launchers.with_one_world(request, nodes, per_node)
 
 
 def refuse_exposed_secrets(request: Request) -> None:
@@ -97,6 +114,8 @@ def python_script(command: list[str]) -> Path | None:
 def check_command(request: Request, cwd: Path) -> None:
     program, script = request.command[0], python_script(request.command)
     if request.container or request.before or request.archive:  # any of them may bring the files
+        return
+    if any(f"{{{name}}}" in f"{program} {script}" for name in parse_data(request.data)):
         return
     path = f"{request.env.get('PATH', os.environ.get('PATH', ''))}:{Path(sys.executable).parent}"
     is_missing = not shutil.which(cwd / program if "/" in program else program, path=path)

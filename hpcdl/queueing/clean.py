@@ -55,7 +55,9 @@ def plan(runs: list[RunDir], older_than_seconds: float, states: Collection[str])
         reason = _needed(folder, users) or _not_ours(folder, members) or stranger
         ended_at = max(map(last_active_at, found))
         planned.append(
-            Cleaning(folder=folder, statuses=found, ended_at=ended_at, size=size, kept_because=reason)
+            Cleaning(
+                folder=folder, statuses=found, ended_at=ended_at, size=size, kept_because=reason
+            )
         )
     return sorted(planned, key=lambda one: one.ended_at)
 

@@ -22,6 +22,12 @@ def dry_run(request: Request) -> str:
     if problem := checks.local_shortfall(first) or preflight.trainer_shortfall(first):
         warn(problem)
     preflight.note_skipped_checks(first)
+    if not first.is_builtin:
+        from hpcdl.queueing.import_check import check_imports
+
+        check_imports(prepared.jobs, only_warns=True)  # it may be meant for another machine
+    if first.request.trial:
+        note("The script is the real job's. Only `submit` queues the trial before it.")
     if scheduler_named(first.site.scheduler).has_queue:
         note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
     after = []

@@ -24,6 +24,7 @@ from hpcdl.runs.record import TRAINER, Job, Resources, write_job
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.registry import LOCAL
 from hpcdl.schedulers.site_choice import site_here
+from hpcdl.schedulers.variables import python_choice
 from hpcdl.sites.profile import Site
 
 
@@ -47,6 +48,7 @@ def record_for(request: Request, site: Site, part: Slice) -> Job:
         engine=request.engine,
         request=replace(request, **shape),
         site=site,
+        python_choice=python_choice(),
         resources=Resources(nodes=nodes, ranks_per_node=per_node, cores=first.cores, gpus=gpus),
     )
     return with_engine(job)

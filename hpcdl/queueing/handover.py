@@ -25,6 +25,7 @@ from hpcdl.runs.submissions import Submission
 from hpcdl.schedulers.base import Scheduler
 from hpcdl.schedulers.commands import NoAnswerError, SchedulerError, persistently, within
 from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.variables import with_python_choice
 from hpcdl.sites.profile import Site
 
 STOPPING_SECONDS = 20.0
@@ -123,7 +124,8 @@ def hand_over(
         write_text(folder.script, script, private=True)
         catalog.remember(folder)
         try:
-            job_id = _send(scheduler, folder, billed_site(first), claims)
+            with with_python_choice(first.python_choice):
+                job_id = _send(scheduler, folder, billed_site(first), claims)
         except (KeyboardInterrupt, SystemExit):
             undo.pop_all()
             note(f"The job may have been queued. `hpcdl status {quote(folder.path)}` will tell.")

@@ -107,18 +107,22 @@ def _pass_on(done: "subprocess.CompletedProcess[str]") -> None:
 
 def _entered(job: Job) -> list[str]:
     """A command for the job's Python on this machine; empty if only the nodes will have it."""
+    return [] if job.request.archive else in_environment(job, [OWN_PYTHON])
+
+
+def in_environment(job: Job, command: list[str]) -> list[str]:
+    """Runs the command here, after the job's modules and activations."""
     request, site = job.request, job.site
-    if request.archive:
-        return []
     steps = [f"module load {shlex.quote(name)}" for name in [*site.modules, *request.modules]]
     if request.conda:
         steps.append('eval "$("${CONDA_EXE:-conda}" shell.bash hook)"')
         steps.append(f"conda activate {shlex.quote(request.conda)}")
     if request.venv:
         steps.append(f"source {shlex.quote(request.venv)}/bin/activate")
-    python = [OWN_PYTHON]
     if request.container:
         steps.append("type apptainer")
-        python = ["apptainer", "exec", request.container, *python]
+        command = ["apptainer", "exec", "--no-eval", request.container, *command]
+    if not steps:
+        return command
     script = f'{{ {" && ".join(steps)}; }} >/dev/null 2>&1 || exit {_NO_ENVIRONMENT}; exec "$@"'
-    return ["bash", "-c", script, "-", *python]
+    return ["bash", "-c", script, "-", *command]

@@ -52,6 +52,7 @@ def prepare(request: Request) -> Prepared:
     request = checks.checked(_with_ranks_per_node(_with_default_work(request)))
     if request.hostfile:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))
+    request = checks.with_one_world(request, request.nodes)
     request = replace(request, after=[str(run.path) for run in find_all(request.after)])
     stage = plan_stage(request.stage, request.command) if request.stage else None
     cwd = stage.cwd if stage else working_folder()
@@ -97,6 +98,8 @@ def _with_default_work(request: Request) -> Request:
     if not request.solver and (given or request.parallel != "data"):
         flag = flag_of((given or ["parallel"])[0])
         raise InputError(f"{flag} is for the built-in trainer. Give --solver, or leave it out.")
+    if request.solver and request.data:
+        raise InputError("--data is for your own command. A solver's data takes --stage-data.")
     if request.solver or request.command:
         return request
     note(
@@ -165,6 +168,7 @@ def _staged(job: Job, stage: Stage, folder: RunDir) -> Job:
     return replace(
         job,
         cwd=str(stage.frozen(stage.cwd, folder)),
+        staged={str(root): str(stage.frozen(root, folder)) for root in stage.roots},
         command=[stage.redirect(word, folder) for word in job.command],
         request=replace(job.request, before=before),
     )

@@ -1,5 +1,6 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,6 +30,7 @@ from hpcdl.runs.submissions import read_submission
 from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.commands import SchedulerError, persistently
 from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.variables import python_choice
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
 _SETTLED = {
@@ -59,7 +61,8 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     job = replace(job, request=request, resources=resolve_resources(request, job.site))
     _require_folder(job)
     if not job.is_builtin:
-        checks.check_command(replace(request, command=job.command), Path(job.cwd))
+        as_submitted = replace(request, command=job.command, env=job.python_choice | request.env)
+        checks.check_command(as_submitted, Path(job.cwd))
     if changes and job.engine == "horovod" and job.resources.gpus:  # which it may not drive
         job = with_engine(job)
     check_can_queue(job)
@@ -134,6 +137,10 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
 
 def _with_living_python(job: Job) -> Job:
     """An upgrade may have replaced the environment that the run was submitted from."""
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if not os.path.exists(folder := job.python_choice.get(name, "/")):
+            warn(f"the environment {folder} is gone, so the run goes on with this shell's Python.")
+            job = replace(job, python_choice=python_choice())
     if Path(job.python).exists():
         return job
     note(f"{job.python} is gone, so the run goes on with {sys.executable}.")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_STAGE_BYTES = 100 << 20
 MAX_STAGE_FILES = 20_000
 _NEVER_STAGED = (".git", "__pycache__")
-_MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
+MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
 
 
 class Stage(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Stage(Struct, frozen=True):
 
     def redirect(self, word: str, run: RunDir) -> str:
         """A path in a command, as it must be written to mean the same from the frozen folder."""
-        flag, text = _split_flag(word)
+        flag, text = split_flag(word)
         if not text.startswith(("/", "../")):
             return word
         path = _located(text)
@@ -72,7 +72,7 @@ class Stage(Struct, frozen=True):
     @staticmethod
     def _named_below(command: list[str]) -> list[Path]:
         """What the command names inside the working folder, each folder before its files."""
-        texts = [text for _, text in map(_split_flag, command) if not os.path.isabs(text)]
+        texts = [text for _, text in map(split_flag, command) if not os.path.isabs(text)]
         paths = {_located(text) for text in texts if os.path.exists(text)}
         return sorted(path for path in paths if working_folder() in path.parents)
 
@@ -126,7 +126,7 @@ def _located(path: str | Path) -> Path:
     return Path(os.path.normpath(working_folder() / path))
 
 
-def _split_flag(word: str) -> tuple[str, str]:
+def split_flag(word: str) -> tuple[str, str]:
     flag, equals, value = word.partition("=")
     return (flag + equals, value) if equals else ("", word)
 
@@ -165,5 +165,5 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
             continue
         if path.is_file() or (path.is_symlink() and path.is_dir()):
             yield path
-        elif path.is_dir() and not any((path / mark).exists() for mark in _MARKS_OF_NO_CODE):
+        elif path.is_dir() and not any((path / mark).exists() for mark in MARKS_OF_NO_CODE):
             yield from _walk(path, rules)

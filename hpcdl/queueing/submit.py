@@ -11,6 +11,7 @@ from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
 from hpcdl.queueing import checks, preflight, spares
 from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, require_idle
+from hpcdl.queueing.import_check import check_imports
 from hpcdl.queueing.prepare import Prepared, announce, prepare
 from hpcdl.queueing.script import render_submission
 from hpcdl.runs import catalog
@@ -21,6 +22,7 @@ from hpcdl.runs.request import Request
 from hpcdl.schedulers.commands import persistently
 from hpcdl.schedulers.registry import scheduler_named
 from hpcdl.schedulers.site_choice import require_scheduler
+from hpcdl.schedulers.variables import python_choice
 
 
 def submit(request: Request, prepared: Prepared | None = None) -> tuple[RunDir, list[RunDir]]:
@@ -29,6 +31,19 @@ def submit(request: Request, prepared: Prepared | None = None) -> tuple[RunDir, 
     first = prepared.jobs[0]
     check_can_queue(first)
     preflight.check_trainer(prepared.jobs)
+    check_imports(prepared.jobs)
+    chosen = python_choice()
+    for job in prepared.jobs:
+        job.python_choice = chosen
+    if first.request.trial:
+        from hpcdl.queueing.trial import submit_after_trial
+
+        return submit_after_trial(request, prepared, _queue)
+    return _queue(request, prepared)
+
+
+def _queue(request: Request, prepared: Prepared) -> tuple[RunDir, list[RunDir]]:
+    first = prepared.jobs[0]
     announce(first, len(prepared.jobs))
     with _chosen_folder(request, prepared) as folder:
         idle = require_idle(folder)
@@ -39,7 +54,8 @@ def submit(request: Request, prepared: Prepared | None = None) -> tuple[RunDir, 
 
         def fill() -> None:
             if prepared.stage:
-                prepared.stage.copy(folder, first.command)
+                words = dict.fromkeys(word for job in prepared.jobs for word in job.command)
+                prepared.stage.copy(folder, list(words))
 
         job_id = hand_over(folder, jobs, script, previous=idle.facts.submission, fill=fill)
     _follow(folder, first)

@@ -41,7 +41,7 @@ def reply(name: str, seconds: float, thread: int) -> None:
 def _look(thread: int) -> tuple[tuple[str, ...], bool]:
     """The frames, innermost first, and whether it sleeps in a call that waits for other ranks."""
     frame, frames = sys._current_frames().get(thread), []
-    places = []
+    places: list[tuple[str, str, int]] = []
     while frame and len(places) < _MOST_FRAMES:
         places.append((frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back

@@ -1,6 +1,6 @@
 """Run as a file, by any Python that has TensorBoard: reads event files as they grow.
 
-For each line of JSON with paths, it answers with one that lists the new [path, time, step, tag, value].
+It answers each line of JSON, a list of paths, with the new [path, time, step, tag, value]s.
 """
 
 from __future__ import annotations

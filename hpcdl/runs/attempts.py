@@ -60,7 +60,7 @@ class AttemptEnd:
     continued: bool = False  # and the job went back in the queue
     restarted: bool = False  # in the same allocation
     was_stopping: bool = False  # it had been warned, or told to stop, when it failed
-    # How a user's command took the warning: it exited 75, died of it, exited 0, or had to be killed.
+    # What a user's command did when warned: exit 75, die of it, exit 0, or go on until killed.
     reaction: Literal["asked", "died", "exited", "outlasted"] | None = None
     reacted_seconds: float | None = None
     iterations: int | None = None

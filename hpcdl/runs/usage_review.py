@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from hpcdl.base.units import counted, duration, format_bytes, format_clock, format_mib, numbered
 from hpcdl.runs.attempts import AttemptEnd
@@ -62,6 +61,10 @@ def review(totals: Totals, end: AttemptEnd | None, fraction: float | None = None
     return Review(findings=findings, suggested=suggested)
 
 
+def used_text(totals: Totals) -> str:
+    return "; ".join(f"{label} {text}" for label, text in used_lines(totals))
+
+
 def used_lines(totals: Totals) -> list[tuple[str, str]]:
     """Memory and cores are those of the busiest node."""
     asked = totals.asked
@@ -77,10 +80,14 @@ def used_lines(totals: Totals) -> list[tuple[str, str]]:
     gpus = [gpu for node in nodes for gpu in node.gpus.values()]
     if busy := [gpu.busy for gpu in gpus if gpu.busy is not None]:
         most = max(gpu.peak_memory_mib or 0 for gpu in gpus)
-        lines.append(("GPUs", f"{fmean(busy):.0f}% busy, {_size(most)} at the peak"))
+        lines.append(("GPUs", f"{_mean(busy):.0f}% busy, {_size(most)} at the peak"))
     elif asked.gpus:
         lines.append(("GPUs", "their use could not be read"))
     return lines
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)  # `status` loads this module, and statistics is slow to import
 
 
 def _of(asked: str) -> str:
@@ -112,12 +119,12 @@ def _gpu_findings(totals: Totals, nodes: list[NodeTotals]) -> Iterator[Finding]:
     used = [(node, gpu) for node in nodes for gpu in node.gpus.values() if gpu.peak_busy >= 1]
     if not used:
         return
-    busy = fmean(gpu.busy or 0 for _, gpu in used)
+    busy = _mean([gpu.busy or 0 for _, gpu in used])
     node = max((node for node, _ in used), key=lambda node: node.worker_cores)
     power = [gpu.watts / gpu.limit_watts for _, gpu in used if gpu.watts and gpu.limit_watts]
     if busy >= 60:
-        if power and fmean(power) < 0.3:
-            text = f"The GPUs look {busy:.0f}% busy but draw {fmean(power):.0%} of their power, "
+        if power and _mean(power) < 0.3:
+            text = f"The GPUs look {busy:.0f}% busy but draw {_mean(power):.0%} of their power, "
             yield Finding("low_power", text + "as when they wait for each other or do tiny steps.")
     elif node.worker_cores >= node.cores / 2 and node.cores >= FULL * node.granted_cores:
         text = f"The loader's workers fill their {counted(node.granted_cores, 'core')} while the "

@@ -107,6 +107,7 @@ class Scheduler(ABC):
     raising_priority_needs_rights: ClassVar[bool] = False
     other_cluster_mark: ClassVar[str | None] = None  # in a directive that sends the job there
 
+    task_launchers: ClassVar[tuple[str, ...]] = ()  # programs that start a job's tasks
     job_variables: ClassVar[tuple[str, ...]] = ()  # those of a job that `entering` needs
 
     # Patterns for a new job's id: by itself, with one group, and in the submit program's words.
@@ -266,7 +267,7 @@ class Scheduler(ABC):
     def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
         """How to start a command, from outside, in the running job that has these variables."""
         raise InputError(
-            f"{self.title} has no way to start a command inside a running job. "
+            f"hpcdl cannot start a command inside a running job on {self.title}. "
             f"Where the site allows it, `ssh {host}` reaches the node."
         )
 

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcdl.runs.directory import RunDir
@@ -56,6 +56,9 @@ class Local(Scheduler):
     def remote_starts(self, hosts: Sequence[Host], remote: Sequence[int]) -> list[RemoteStart]:
         ssh = ["ssh", "-n", "-o", "BatchMode=yes"]
         return [RemoteStart([*ssh, hosts[index].login], str(index), True) for index in remote]
+
+    def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
+        return RemoteStart(["ssh", "-t" if terminal else "-T", host], "0", through_shell=True)
 
 
 def _is_job(pid: str) -> bool:

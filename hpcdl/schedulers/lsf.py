@@ -36,6 +36,7 @@ _REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 class Lsf(Scheduler):
     name = "lsf"
+    task_launchers = ("jsrun", "blaunch")
     title = "LSF"
     submit_program = "bsub"
     directive_prefix = "#BSUB"

@@ -37,6 +37,7 @@ _LOOKING_SECONDS = 5.0  # a hung qstat must not hold up qdel
 
 class Pbs(Scheduler):
     name = "pbs"
+    task_launchers = ("aprun", "pbsdsh")
     title = "PBS"
     submit_program = "qsub"
     directive_prefix = "#PBS"

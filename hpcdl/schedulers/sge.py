@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Sge(Scheduler):
     forbidden_in_paths = ",:#$\"'\\"  # "#" cuts a path silently
     hydra_launcher = "sge"
     open_mpi_component = "gridengine"
+    job_variables = ("JOB_ID", "SGE_TASK_ID", "PE")
     grants_slots = True
     fixes_limit_at_start = True
     requeues_by_exit_status = True
@@ -152,6 +153,16 @@ class Sge(Scheduler):
             RemoteStart(["qrsh", "-inherit", "-nostdin", hosts[index].name], str(index), True)
             for index in remote
         ]
+
+    def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
+        if "PE" not in job:
+            raise InputError(
+                "Grid Engine starts commands only inside a job that has a parallel environment, "
+                f"and this one has a single slot. Submit with --cores 2, or try `ssh {host}`."
+            )
+        named = [f"{name}={job.get(name, 'undefined')}" for name in ("JOB_ID", "SGE_TASK_ID")]
+        options = ["-inherit", *["-pty", "y"] * terminal]
+        return RemoteStart(["env", *named, "qrsh", *options, host], "0", through_shell=True)
 
     def down_hosts(self) -> set[str]:
         listing = call(["qstat", "-f", "-qs", "u", "-xml"]).stdout

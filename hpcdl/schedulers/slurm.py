@@ -54,6 +54,8 @@ class Slurm(Scheduler):
     forbidden_in_paths = '"\\%'
     hydra_launcher = "slurm"
     open_mpi_component = "slurm"
+    task_launchers = ("srun",)
+    job_variables = ("SLURM_JOB_ID", "SLURM_CPUS_PER_TASK")
     has_qos = True
     exclusive_grants_cores = True
     raising_priority_needs_rights = True
@@ -218,6 +220,12 @@ class Slurm(Scheduler):
             RemoteStart([*alone, *_step_on([hosts[n]]), _step_gpus(hosts[n])], str(n))
             for n in remote
         ]
+
+    def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
+        step = ["srun", f"--jobid={job['SLURM_JOB_ID']}", "--overlap", f"--nodelist={host}"]
+        step += ["--nodes=1", "--ntasks=1", "--export=ALL", "--mpi=none", "--quiet"]
+        step += [f"--cpus-per-task={cpus}" for cpus in [job.get("SLURM_CPUS_PER_TASK")] if cpus]
+        return RemoteStart(step + ["--pty"] * terminal, "0")
 
     def discover(self) -> dict[str, Any]:
         if "SBATCH_CLUSTERS" in os.environ or "SLURM_CLUSTERS" in os.environ:

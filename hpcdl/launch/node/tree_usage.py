@@ -1,7 +1,7 @@
 """What the processes below a guard have used, each page and each second counted once."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -73,7 +73,7 @@ class TreeUsage:
 
     def _counters(self, members: list[psutil.Process]) -> "Counter[str]":
         """The kernel adds an ended process's to its parent's, so parents are read first."""
-        totals: dict[str, float] = Counter()
+        totals: dict[str, float] = defaultdict(float)
         for process in (self._guard, *members):
             with suppress(psutil.Error, AttributeError):  # only Linux counts I/O so
                 times = process.cpu_times()

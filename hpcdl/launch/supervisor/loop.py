@@ -92,7 +92,7 @@ class Supervisor:
         if not may_restart:  # else the agents must first be told whether to keep the data
             self._dismiss(keeps_data=False)
         may_go_on = may_restart or bool(end and end.resumable and request.requeue)
-        seconds = max(self._stopping.seconds_left(), LAST_WRITE_SECONDS) if end else 0
+        seconds = self._stopping.seconds_to_conclude() if end else 0
         self._observer.finish(seconds, looks_at_files=may_go_on)
         if not end:
             return

@@ -19,10 +19,9 @@ from hpcdl.runs import leases, warnings
 from hpcdl.runs.attempts import AttemptEnd
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.submissions import read_submission
-from hpcdl.runs.usage_review import review, used_lines
+from hpcdl.runs.usage_review import review, used_text
 
 PAUSE_SECONDS, ANSWER_PAUSE_SECONDS = 0.5, 0.1
-LAST_WORK_SECONDS = 20.0  # for a paused disk, or many events
 JOINING_SECONDS = 20.0  # a script may make its optimizer before it joins the others
 
 
@@ -54,7 +53,7 @@ class Observer:
         self._looks_at_files, give_up = looks_at_files, time.monotonic() + seconds
         self._is_over.set()
         for thread in self._threads:
-            thread.join(max(0.0, min(give_up - time.monotonic(), LAST_WORK_SECONDS)))
+            thread.join(max(0.0, give_up - time.monotonic()))
         self._events.close()
 
     def describe(self, end: AttemptEnd) -> None:
@@ -64,10 +63,13 @@ class Observer:
 
     def closing_lines(self, end: AttemptEnd) -> list[str]:
         totals = self.usage.totals
-        used = "; ".join(f"{label} {text}" for label, text in used_lines(totals))
         found = review(totals, end)
         advice = [f"next time: {found.flags}"] if found.flags and not end.resumable else []
-        return [f"used: {used}", *(finding.text for finding in found.findings), *advice]
+        return [
+            f"used: {used_text(totals)}",
+            *(finding.text for finding in found.findings),
+            *advice,
+        ]
 
     def _attend(self) -> None:
         while not self._is_over.wait(

@@ -11,7 +11,7 @@ from hpcdl.rank import probe
 class RankMarks:
     def __init__(self) -> None:
         self.first_rank_pids: set[int] = set()
-        self._values: dict[str, dict[int, str]] = defaultdict(dict)  # by mark and rank, the latest
+        self._values: dict[str, dict[int, str]] = defaultdict(dict)  # by mark and rank
 
     def add(self, rank: int, marks: Iterable[Mark]) -> None:
         for pid, name, value in marks:
@@ -37,7 +37,7 @@ class RankMarks:
         alone = self.of(probe.OPTIMIZES).keys() - joined.keys()
         if len(alone) < 2 or (uses_mpi and has_mpirun):
             return None
-        fix = "Call init_process_group and wrap the model in DistributedDataParallel, or ask for one rank."
+        fix = "Use init_process_group and DistributedDataParallel, or ask for one rank."
         return (
             f"{numbered('rank', alone)} each trained in a world of one, and shared no gradients. "
             + ("Horovod and MPI need --engine horovod." if uses_mpi else fix)

@@ -1,4 +1,4 @@
-"""From connected agents to running ranks: prepare each node, stage its data, run --before, start."""
+"""From connected agents to running ranks, by way of each node's data and --before."""
 
 import json
 import os
@@ -138,7 +138,8 @@ class RankStart:
                     entrances.append(self._entrance(group, variables, container))
                 if prepared.probes:
                     variables[probe.FOLDER] = f"{prepared.probes}/{rank}"
-                self._start(self._agents.of_rank(rank), rank, command, variables, cpus)
+                words = _with_local_rank(command, variables)
+                self._start(self._agents.of_rank(rank), rank, words, variables, cpus)
                 where = f"CPUs {format_cpu_list(cpus)}" + (f", GPUs {gpus}" if gpus else "")
                 self._output.say(f"rank {rank} on {node.host.name}: {where}", quietly=True)
         self.ranks_started, self._observer.entrances = True, entrances
@@ -194,3 +195,9 @@ class RankStart:
         # Without --no-eval the container's start-up shell expands $(...) in variables.
         options = ["--no-eval", *node.container_flags, *binds, "--pwd", cwd]
         return [runtime, "exec", *options, image, "/bin/sh", "-c", _WITH_SITE, str(SITE)]
+
+
+def _with_local_rank(command: list[str], variables: dict[str, str]) -> list[str]:
+    """For a script that was written for a launcher which passes this as an argument."""
+    field = re.compile(r"^(--local[-_]rank=)\{LOCAL_RANK\}$")
+    return [field.sub(rf"\g<1>{variables['LOCAL_RANK']}", word) for word in command]

@@ -70,12 +70,14 @@ class Stopping:
         return grace
 
     def _reserve(self) -> float:
-        if not self._context.job.request.requeue:
+        if not (self._context.job.request.requeue or self._context.job.is_trial):
             return RECORD_SECONDS
         return min(max(RECORD_SECONDS, self._grace() / 8), MOST_REQUEUE_SECONDS)
 
-    def seconds_left(self) -> float:
-        return min(self._kill_at, self._context.clock.kill_at - self._reserve()) - time.time()
+    def seconds_to_conclude(self) -> float:
+        """For the last reading and writing. A scheduler that has sent a signal will soon kill."""
+        left = self._context.clock.kill_at - self._reserve() / 2 - time.time()
+        return max(RECORD_SECONDS / 2, min(left, 5 if self._received else 20))
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
         if number in self._context.slice.scheduler.harmless_signals:
@@ -98,7 +100,7 @@ class Stopping:
             self._kill_after_grace(self._context.timers.cancel_grace)
 
     def is_overdue(self) -> bool:
-        return self.seconds_left() <= 0
+        return time.time() >= min(self._kill_at, self._context.clock.kill_at - self._reserve())
 
     def note_exit(self, exited: RankExited) -> None:
         self.exits[exited.rank], self._exited_at = exited, time.monotonic()

@@ -1,0 +1,85 @@
+"""What a run has used, against what it asked for."""
+
+from dataclasses import dataclass, field
+
+from hpcdl.monitor.progress import progress_of
+from hpcdl.monitor.status import Status
+from hpcdl.runs.usage import Asked, Totals, read_totals
+from hpcdl.runs.usage_review import Finding, Review, review, used_lines
+
+
+@dataclass(kw_only=True)
+class GpuUsage:
+    """What a device cannot tell is None."""
+
+    node: str
+    index: int
+    busy_percent: float | None
+    peak_memory_mib: float | None
+    total_memory_mib: float | None
+    watts: float | None
+
+
+@dataclass(kw_only=True)
+class Usage:
+    """Its fields are the keys of `usage --json`. Memory and cores are the busiest node's."""
+
+    run: str
+    name: str
+    state: str
+    elapsed_seconds: float = 0.0
+    peak_memory_mib: float | None = None
+    cores_used: float | None = None
+    read_mib: float = 0.0
+    written_mib: float = 0.0
+    gpus: list[GpuUsage] = field(default_factory=list)
+    asked: dict[str, int | None] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    suggested: dict[str, str | int | None] = field(default_factory=dict)
+    lines: list[tuple[str, str]] = field(default_factory=list)  # the same in words
+
+    @property
+    def flags(self) -> str:
+        """Empty for a run that is too short to judge."""
+        return Review(suggested=self.suggested).flags
+
+
+def usage_of(status: Status) -> Usage:
+    totals = read_totals(status.run) or _from_lease(status)
+    end = None if status.may_be_alive else status.end or status.facts.vanished
+    found, asked = review(totals, end, progress_of(status).fraction), totals.asked
+    is_measured = any(node.seconds for node in totals.nodes)
+    return Usage(
+        run=str(status.run.path),
+        name=str(status.name),
+        state=status.state,
+        elapsed_seconds=round(totals.elapsed_seconds, 1),
+        peak_memory_mib=round(totals.peak_memory_mib, 1) if is_measured else None,
+        cores_used=round(totals.cores, 3) if is_measured else None,
+        read_mib=round(sum(node.read_mib for node in totals.nodes), 1),
+        written_mib=round(sum(node.written_mib for node in totals.nodes), 1),
+        gpus=[
+            GpuUsage(
+                node=node.host,
+                index=index,
+                busy_percent=gpu.busy,
+                peak_memory_mib=gpu.peak_memory_mib,
+                total_memory_mib=gpu.total_mib,
+                watts=gpu.watts,
+            )
+            for node in totals.nodes
+            for index, gpu in sorted(node.gpus.items())
+        ],
+        asked={name: getattr(asked, name) for name in ("memory_mib", "seconds", "cores", "gpus")},
+        findings=found.findings,
+        suggested=found.suggested,
+        lines=used_lines(totals) if totals.attempts else [],
+    )
+
+
+def _from_lease(status: Status) -> Totals:
+    """For a run that an earlier release stored."""
+    end = status.end or status.facts.vanished
+    if not (status.lease and end) or status.may_be_alive:
+        return Totals()
+    return Totals(asked=Asked(), elapsed_seconds=end.ended_at - status.lease.started_at, attempts=1)
