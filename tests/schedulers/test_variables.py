@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcdl.launch.environment import SITE
 from hpcdl.schedulers import variables
 from tests.jobs.helpers import ECHO, echoed, log, tiny_solver
 from tests.support import HPCDL, ROOT, hpcdl
@@ -110,7 +111,7 @@ def test_a_module_for_another_python_reaches_only_the_ranks():
     module = f"() {{ for name in {names}; do export $name={old}; done; }}"
     says = ["sh", "-c", "echo $PYTHONPATH $PYTHONHOME $LD_LIBRARY_PATH"]
     hpcdl(*SUBMIT, "--module", "old", "--", *says, env={"BASH_FUNC_module%%": module})
-    assert f"[rank 0] {old} {old} {old}\n" in log()
+    assert f"[rank 0] {SITE}:{old} {old} {old}\n" in log()
 
 
 def test_the_command_prefers_its_own_packages_to_those_on_pythonpath():
@@ -118,7 +119,7 @@ def test_the_command_prefers_its_own_packages_to_those_on_pythonpath():
     done = hpcdl(
         "run", "--engine", "torch", "--", "printenv", "PYTHONPATH", env={"PYTHONPATH": old}
     )
-    assert done.stdout == f"[rank 0] {old}\n"
+    assert done.stdout == f"[rank 0] {SITE}:{old}\n"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has -P from 3.11")

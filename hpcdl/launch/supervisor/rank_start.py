@@ -81,11 +81,11 @@ class RankStart:
         self._prepared[lead] = prepared
         for warning in prepared.warnings:
             self._output.say(f"warning: {self._agents.node_of(lead).host.name}: {warning}")
-        request, scratch = self._job.request, prepared.environment[SCRATCH]
+        request = self._job.request
         if not (request.data or request.archive):
             self._run_before(lead)
         elif channel := self._agents.channels.get(lead):
-            paths = parse_data(request.data)
+            paths, scratch = parse_data(request.data), prepared.environment[SCRATCH]
             channel.send(StageData(paths=paths, archive=request.archive, scratch=scratch))
 
     def hear_staging(self, lead: int, output: RankOutput) -> None:

@@ -1,0 +1,114 @@
+"""With --requeue any script goes on, and none loops or is wrongly called completed."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.helpers import ends, log
+from tests.support import hpcdl, hpcdl_json
+
+pytestmark = pytest.mark.slow
+
+SUBMIT = ["submit", "--run-dir", "run", "--engine", "torch", "--wait"]
+# `warn` is what a scheduler does, but at a step that the script chooses.
+PRELUDE = """
+import json, os, pathlib, signal, sys, time
+run, attempt = pathlib.Path(os.environ["HPCDL_RUN_DIR"]), int(os.environ["HPCDL_ATTEMPT"])
+heard, saved = [], pathlib.Path("checkpoint")
+def warn(number=signal.SIGUSR1):
+    os.kill(json.loads((run / f"leases/{attempt}.json").read_text())["pid"], number)
+def until(condition):
+    while not condition():
+        time.sleep(0.01)
+"""
+SCRIPTS = {
+    "died": "saved.write_text('1'); warn(); time.sleep(100)",
+    "exited": "signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))\n"
+    "warn(); until(lambda: heard); saved.write_text('1')",
+    "asked": "from hpcdl import walltime\n"
+    "warn(); until(walltime.should_stop); saved.write_text('1'); walltime.requeue()",
+}
+WRAPPERS = {
+    "no exec": "{python}\necho after",
+    "pipe": "trap 'echo bye' EXIT\n{python} 2>&1 | cat",
+    "set -e": "set -e\ntimeout 100 {python} || exit 3",
+    "trap": "{python} &\ntrap 'kill -USR1 $!' USR1\nwait\nwait",
+}
+
+
+def script(body):
+    Path("train.py").write_text(PRELUDE + body)
+    return [sys.executable, "train.py"]
+
+
+def once(body):
+    return script(f"if saved.exists(): sys.exit(print('finished'))\n{body}")
+
+
+@pytest.mark.parametrize(
+    ("reaction", "wrapper"),
+    [("died", None), ("exited", None), ("died", "no exec"), ("died", "set -e"),
+     ("exited", "pipe"), ("asked", "no exec"), ("asked", "set -e"), ("exited", "trap")],
+)  # fmt: skip
+def test_a_warned_script_goes_on_however_it_takes_the_warning(reaction, wrapper):
+    command = once(SCRIPTS[reaction])
+    if wrapper:
+        Path("wrap.sh").write_text(WRAPPERS[wrapper].format(python=" ".join(command)))
+        command = ["bash", "wrap.sh"]
+    hpcdl(*SUBMIT, "--requeue", "--", *command)
+    assert [(end["reaction"], end["continued"]) for end in ends()] == [
+        (reaction, True),
+        (None, False),
+    ]
+    assert log().count("finished") == 1
+    if reaction == "died":
+        assert log().count("] after") <= 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "signal.signal(signal.SIGUSR1, signal.SIG_IGN); warn(); time.sleep(2)",
+        "from hpcdl import walltime; walltime.should_stop(); warn(); time.sleep(2)",
+        "import hpcdl; signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))\n"
+        "warn(); until(lambda: heard); hpcdl.log(9, max_iter=9)",
+    ],
+    ids=["ignores", "past its loop", "at its last step"],
+)
+def test_a_script_that_finishes_after_the_warning_has_completed(body):
+    hpcdl(*SUBMIT, "--requeue", "--", *script(body))
+    assert [end["state"] for end in ends()] == ["completed"]
+
+
+@pytest.mark.parametrize(
+    ("body", "attempts"),
+    [("open('out.log', 'a').write('x')", 2), ("import hpcdl; hpcdl.log(0); saved.touch()", 3)],
+    ids=["saves nothing", "never loads"],
+)
+def test_a_script_that_makes_no_progress_does_not_loop(body, attempts):
+    command = script(f"{body}; warn(); time.sleep(100)")
+    said = hpcdl(*SUBMIT, "--requeue", "--", *command, status=1).stderr
+    assert len(ends()) == attempts
+    assert "no progress" in said and "checkpoint" in said
+
+
+def test_exit_0_after_sigterm_is_not_completed():
+    handler = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))"
+    hpcdl(*SUBMIT, "--", *script(f"{handler}; warn(signal.SIGTERM); time.sleep(100)"), status=1)
+    assert hpcdl_json("status", "run")["state"] == "cancelled"
+
+
+@pytest.mark.clocked
+def test_a_script_that_outlasts_its_warning_is_killed_and_goes_on():
+    work = '[ -e saved ] && exit; trap "" USR1; touch saved; sleep 100'
+    hpcdl(*SUBMIT, "--requeue", "--time", "14s", "--grace", 2, "--", "sh", "-c", work)
+    assert {end["cause"] for end in ends()[:-1]} == {"walltime"}
+
+
+def test_resume_takes_the_python_that_was_active_at_submission(other_venv):
+    active = {"PATH": f"{other_venv}/bin:/usr/bin:/bin", "VIRTUAL_ENV": str(other_venv)}
+    says = "import os, sys; sys.exit(f'in {sys.prefix} {os.getenv(\"VIRTUAL_ENV\")}')"
+    hpcdl(*SUBMIT, "--", "python", "-c", says, env=active, status=1)
+    hpcdl("resume", "run", "--wait", env={"VIRTUAL_ENV": sys.prefix}, status=1)
+    assert log().count(f"] in {other_venv} {other_venv}\n") == 2
