@@ -75,11 +75,12 @@ KNOWN_FAILURES = (
 # These last lines only pass on a failure that was told earlier.
 _SECOND_HAND = re.compile(
     r"DataLoader worker .* exited|Trying to resize storage|Check your internet connection|"
-    r"client has been closed|Can't load|Max retries|Error downloading"
+    r"client has been closed|Can't load|Max retries"
 )
 
 
 def known_failure(detail: str, log_tail: str = "") -> KnownFailure | None:
     """By the error that ended the rank: its log may hold others, which the script got over."""
-    evidence = f"{detail}\n{log_tail}" if _SECOND_HAND.search(detail) else detail
-    return next((one for one in KNOWN_FAILURES if re.search(one.pattern, evidence)), None)
+    texts = [detail, log_tail] if _SECOND_HAND.search(detail) else [detail]
+    found = (one for text in texts for one in KNOWN_FAILURES if re.search(one.pattern, text))
+    return next(found, None)

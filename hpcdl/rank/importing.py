@@ -44,7 +44,7 @@ class AfterImport:
 
 
 class StandIn:
-    """The last to be asked, so it supplies `hpcdl` only to a Python that has none."""
+    """Supplies `hpcdl` to a Python that has none. A bare folder of that name does not count."""
 
     def __init__(self) -> None:
         self._is_used = False
@@ -53,6 +53,9 @@ class StandIn:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name == "hpcdl":
+            found = _found_after(self, name, path, target)
+            if found and found.origin:
+                return found
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         is_ours = self._is_used and name in _SUPPLIED
         return PathFinder.find_spec(name, [_PACKAGE]) if is_ours else None

@@ -123,7 +123,9 @@ def _alike(name: str) -> str | None:
     import pkgutil
 
     names = [*sys.builtin_module_names, *(module.name for module in pkgutil.iter_modules())]
-    return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.78)), None)
+    close = difflib.get_close_matches(name, names, n=2, cutoff=0.78)
+    standard = getattr(sys, "stdlib_module_names", ())  # of two, a library is the likelier
+    return min(close, key=lambda one: one in standard, default=None)
 
 
 def main(kind: str, target: str, has_first_folder: bool) -> None:

@@ -28,8 +28,7 @@ def start() -> None:
         "pytorch_lightning.trainer.trainer": lambda module: _attach("lightning", module),
     }
     freeze_staged_code()
-    sys.meta_path.insert(0, AfterImport(hooks))
-    sys.meta_path.append(StandIn())
+    sys.meta_path[:0] = [AfterImport(hooks), StandIn()]
 
 
 def _joined_by_mpi(module: Any) -> None:

@@ -44,6 +44,6 @@ def read_typed(path: Path, kind: type[Stored]) -> Stored | None:
 
 def typed(record: Mapping[str, Any], kind: type[Stored], path: Path) -> Stored:
     try:
-        return msgspec.convert(record, kind)
+        return msgspec.convert(record, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise HpcdlError(f"{path} is damaged: {error}.") from None

@@ -180,7 +180,8 @@ def test_stage_freezes_an_editable_package_and_links_each_run_s_data(kind, tmp_p
     [packages] = Path("venv").glob("lib/python*/site-packages")
     (packages / "finder.py").write_text(
         "import sys, importlib.util as u\nclass F:\n def find_spec(name, *_):\n"
-        f"  if name == 'lib': return u.spec_from_file_location(name, '{tmp_path}/src/lib/__init__.py')\n"
+        "  if name == 'lib':\n"
+        f"   return u.spec_from_file_location(name, '{tmp_path}/src/lib/__init__.py')\n"
         "sys.meta_path.append(F)"
     )
     (packages / "lib.pth").write_text(f"{tmp_path}/src" if kind == "folder" else "import finder")

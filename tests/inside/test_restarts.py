@@ -22,7 +22,7 @@ RUN = ["run", "--run-dir", "run", "--engine", "torch", "--restarts", 3]
     [
         (KILLED, [], {}, None),
         ({"cause": "stall"}, [], {}, None),
-        ({"cause": "rank_failed", "exit_code": 1, "detail": "Connection reset by peer"}, [], {}, None),
+        ({"cause": "rank_failed", "exit_code": 1, "detail": "Broken pipe"}, [], {}, None),
         ({"cause": "rank_failed", "exit_code": 1, "detail": "ImportError: x"}, [], {}, ""),
         ({"cause": "out_of_memory", "signal": "SIGKILL"}, [], {}, ""),
         (KILLED | {"was_stopping": True}, [], {}, ""),
@@ -30,7 +30,8 @@ RUN = ["run", "--run-dir", "run", "--engine", "torch", "--restarts", 3]
         (KILLED, [], {"is_late": True}, "walltime"),
         (KILLED | {"iterations": 20}, [{"iterations": 10}], {}, None),
         (KILLED | {"iterations": 10}, [{"iterations": 10}], {}, "no further"),
-        (KILLED | {"last_logged": [0, 5], "has_saved": True}, [{"last_logged": [0, 5]}], {}, "further"),
+        (KILLED | {"last_logged": [0, 5], "has_saved": True}, [{"last_logged": [0, 5]}], {},
+         "further"),
         (KILLED | {"has_saved": True}, [{}], {}, None),
         (KILLED | {"has_saved": True}, [{}, {}], {}, "allows 2"),
     ],

@@ -62,7 +62,8 @@ def test_why_gives_the_peak_after_running_out_of_memory():
 
 def node(cores=1.0, busy=(), watts=300, **fields):
     gpus = {
-        index: GpuTotals(readings=9, busy_sum=9 * one, peak_busy=one, power_readings=1, watts_sum=watts, limit_watts=400)
+        index: GpuTotals(readings=9, busy_sum=9 * one, peak_busy=one,
+                         power_readings=1, watts_sum=watts, limit_watts=400)
         for index, one in enumerate(busy)
     }  # fmt: skip
     sizes = {"granted_cores": 2, "peak_memory_mib": 5000, **fields}
@@ -73,8 +74,10 @@ def node(cores=1.0, busy=(), watts=300, **fields):
     ("used", "kind", "words", "suggested"),
     [
         (node(busy=[95, 0, 0, 0]), "unused_gpus", "GPUs 1-3 were never used", {"gpus": 1}),
-        (node(2, [20], worker_cpu_seconds=6500, workers=4), "loader_bound", "their 2 cores", {"cores": 4}),
-        (node(2, [20], worker_cpu_seconds=3500, workers=1, granted_cores=3), "few_workers", "num_workers", {}),
+        (node(2, [20], worker_cpu_seconds=6500, workers=4),
+         "loader_bound", "their 2 cores", {"cores": 4}),
+        (node(2, [20], worker_cpu_seconds=3500, workers=1, granted_cores=3),
+         "few_workers", "num_workers", {}),
         (node(0.1, [10]), "idle_gpus", "--data", {}),
         (node(1, [100], watts=80), "low_power", "20% of their power", {}),
         (node(0.01), "idle", "--idle-timeout", {}),

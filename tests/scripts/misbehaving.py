@@ -1,4 +1,4 @@
-"""Ranks that sum in a loop. A file named `mode` tells one of them how to go wrong, or all to end."""
+"""Ranks that sum in a loop. A file named `mode` tells one how to go wrong, or all to end."""
 
 import os
 import time
