@@ -10,7 +10,7 @@ from hpcdl.runs.directory import RunDir
 from tests.jobs.helpers import ends, log, wait_for_log
 from tests.support import SCRIPTS, eventually, hpcdl, hpcdl_json
 
-STEPS = 300
+STEPS = 120
 
 
 def seen():

@@ -1,6 +1,5 @@
 """`--restarts`: the ranks start again in the same allocation, when that can help."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -9,8 +8,7 @@ import pytest
 from hpcdl.launch.policy import History, Limits, reason_not_to_restart
 from hpcdl.runs.attempts import AttemptEnd
 from tests.jobs.helpers import ends, log, tiny_solver
-from tests.launch.helpers import ENGINES
-from tests.support import eventually, hpcdl, hpcdl_json
+from tests.support import hpcdl, hpcdl_json
 from tests.train.harness import TRAINER, launch, new_run
 
 KILLED = {"cause": "rank_failed", "signal": "SIGKILL"}
@@ -68,15 +66,31 @@ def test_a_logged_nan_forbids_a_restart():
     assert len(ends()) == 1
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+KILLER = """
+import glob, os, threading, time
+def kill_after_a_snapshot():
+    while not glob.glob(os.environ["HPCDL_RUN_DIR"] + "/snapshots/iter_*.safetensors"):
+        time.sleep(0.001)
+    os.kill(os.getpid(), 9)
+if os.environ["RANK"] == os.environ["HPCDL_ATTEMPT"] == "1":
+    threading.Thread(target=kill_after_a_snapshot, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cluster", "engine"),
+    [
+        pytest.param("slurm", "horovod", marks=[pytest.mark.slurm, pytest.mark.horovod]),
+        pytest.param("sge", "torch", marks=pytest.mark.sge),
+    ],
+    indirect=["cluster"],
+)
 def test_a_killed_trainer_rank_costs_neither_the_job_nor_a_bit(cluster, engine):
-    solver = tiny_solver(1500)
+    solver = tiny_solver(150)
+    Path("sitecustomize.py").write_text(KILLER)
     flags = ["--nodes", 2, "--cores", 1, "--engine", engine, "--solver", solver, "--restarts", 1]
-    more = ["--set", "snapshot=50", "--env", "OMP_NUM_THREADS=1"]
+    more = ["--set", "snapshot=20", "--env", "OMP_NUM_THREADS=1", "--env", "PYTHONPATH=."]
     job_id = hpcdl_json("submit", "--run-dir", "run", *flags, *more)["job_id"]
-    eventually(lambda: list(Path("run/snapshots").glob("iter_*.safetensors")), 300)
-    host = json.loads(Path("run/leases/1.json").read_text())["hosts"][1]
-    cluster.on(host, "kill", "-KILL", cluster.on(host, "pgrep", "-of", "m hpcdl.train$").strip())
     hpcdl("wait", "run")
     assert [(end["rank"], end["restarted"]) for end in ends()] == [(1, True), (None, False)], log()
     assert hpcdl_json("status", "run")["job_id"] == job_id

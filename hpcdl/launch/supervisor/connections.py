@@ -200,7 +200,7 @@ class Connections:
         with suppress(OSError):
             self._ticket.unlink()
 
-    def close(self, *, keeps_data: bool = False) -> list[RankOutput]:
+    def close(self, *, keeps_data: bool = False, cleaning_seconds: float = 0) -> list[RankOutput]:
         """Has the agents kill what is left. Returns the output that had not been heard."""
         self.broadcast(Dismiss(keeps_data))
         self._stop_listening()
@@ -209,7 +209,7 @@ class Connections:
         for stranger in self._strangers.values():
             self._hang_up(stranger)
         rest, give_up = [], time.monotonic() + EXIT_WAIT_SECONDS
-        while self.channels and (left := give_up - time.monotonic()) > 0:
+        while self.channels and (left := give_up + cleaning_seconds - time.monotonic()) > 0:
             rest += [event for _, event in self.events(left) if isinstance(event, RankOutput)]
         self.launchers.close(give_up - time.monotonic() if len(self.hardware) == self.count else 0)
         while self.channels:

@@ -114,7 +114,10 @@ class Supervisor:
             self._output.say(line, quietly=True)
 
     def _dismiss(self, *, keeps_data: bool) -> None:
-        for rest in self._agents.close(keeps_data=keeps_data):
+        request = self._context.job.request
+        has_data = self._end and (request.data or request.archive)  # which takes time to remove
+        seconds = self._stopping.seconds_to_conclude() if has_data else 0
+        for rest in self._agents.close(keeps_data=keeps_data, cleaning_seconds=seconds):
             if rest.rank != STAGING:
                 self._hear(-1, rest)
 

@@ -77,7 +77,7 @@ class Stopping:
     def seconds_to_conclude(self) -> float:
         """For the last reading and writing. A scheduler that has sent a signal will soon kill."""
         left = self._context.clock.kill_at - self._reserve() / 2 - time.time()
-        return max(RECORD_SECONDS / 2, min(left, 5 if self._received else 20))
+        return max(RECORD_SECONDS / 2, min(left, 5 if self._received else 60))
 
     def on_signal(self, number: int, *, relayed: bool = False) -> None:
         if number in self._context.slice.scheduler.harmless_signals:

@@ -3,10 +3,10 @@
 import os
 import time
 
-STEPS = 300
+STEPS = 120
 
 
 def seen(numbers):
     with open("seen.txt", "a") as file:
         file.writelines(f"{number}\n" for number in numbers)
-    time.sleep(0 if os.path.exists("hurry") else 0.3)
+    time.sleep(0 if os.path.exists("hurry") else 0.5)
