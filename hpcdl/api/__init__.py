@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hpcdl.api.jobs import cancel_all as cancel_all
     from hpcdl.api.jobs import logs as logs
     from hpcdl.api.jobs import resume as resume
+    from hpcdl.api.jobs import resume_sweep as resume_sweep
     from hpcdl.api.jobs import status as status
     from hpcdl.api.jobs import status_all as status_all
     from hpcdl.api.jobs import stream_logs as stream_logs
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from hpcdl.api.jobs import wait as wait
     from hpcdl.api.jobs import wait_all as wait_all
     from hpcdl.api.jobs import why as why
+    from hpcdl.api.leaderboard import Leaderboard as Leaderboard
+    from hpcdl.api.leaderboard import best as best
     from hpcdl.api.measuring import features as features
     from hpcdl.api.measuring import test as test
     from hpcdl.api.measuring import time as time
@@ -37,9 +40,10 @@ if TYPE_CHECKING:
 
 # Loaded on first use: most programs need no torch, and every command must start quickly.
 _MODULES = {
-    "api.jobs": "JobHandle submit submit_sweep resume status status_all wait wait_all "
-    "logs stream_logs why cancel cancel_all",
+    "api.jobs": "JobHandle submit submit_sweep resume resume_sweep status status_all "
+    "wait wait_all logs stream_logs why cancel cancel_all",
     "api.foreground": "run train",
+    "api.leaderboard": "best Leaderboard",
     "api.measuring": "time test features",
     "api.nets": "Layer load_net register_layer",
     "api.outcome": "Outcome RanksFailedError",

@@ -81,6 +81,6 @@ def _with_device(request: Request) -> Request:
 
 def _refuse_queue_fields(request: Request) -> None:
     """These are carried out by a job script, and a run here has none."""
-    for name in ("modules", "conda", "venv", "stage", "sweep", "after"):
+    for name in ("modules", "conda", "venv", "stage", "sweep", "points", "after", "after_any"):
         if getattr(request, name):
             raise InputError(f"{name} works only in a queued job. Leave it out, or call submit.")

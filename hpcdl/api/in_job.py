@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hpcdl.api.halving import run_with_halving
 from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError
 from hpcdl.base.log import note
 from hpcdl.launch.allocation import Slice, slice_for_job
 from hpcdl.launch.attempt import begin_attempt
 from hpcdl.launch.console import own_console
 from hpcdl.launch.policy import History, Limits, Next, decide
-from hpcdl.launch.restarts import run_with_restarts
 from hpcdl.launch.signals import caught_signals
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.lifecycle import reason_not_to_start
@@ -20,7 +20,7 @@ from hpcdl.monitor.watch import unmet_dependency
 from hpcdl.queueing import foreground, recovery
 from hpcdl.queueing.launch_flags import with_launch_flags
 from hpcdl.runs import leases, submissions
-from hpcdl.runs.attempts import AttemptEnd, record_end
+from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, read_job, write_job
 from hpcdl.runs.request import Request
@@ -39,7 +39,7 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
     job = with_launch_flags(read_job(run), flags)
     if (status := turned_away(run, job, tag)) is not None:
         return status
-    unmet = unmet_dependency(run, job.request.after)
+    unmet = unmet_dependency(run, job.request.after, job.request.after_any)
     if job.request.after and (status := turned_away(run, job, tag)) is not None:
         return status
     part = replace(_slice(run, job), hostfile=write_hosts)
@@ -55,17 +55,17 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
         else:
             witness = [*own_python(), "-m", recovery.__name__, str(run.path)]
             console = own_console("prefixed", run)
-            end = run_with_restarts(
+            end = run_with_halving(
                 run, job, part, lease, signals=signals, console=console, recovery=witness
             )
         if not held.exists():
             raise HpcdlError(f"{run.path} has been deleted, so its job has ended.")
         if not (os.path.exists(run.path) and run.path.samefile(held.path)):
-            if end.state != "completed":
+            if end.state not in SUCCEEDED:
                 renamed = "its run directory was renamed while it ran"
                 end = replace(end, detail="; ".join(filter(None, [renamed, end.detail])))
             record_end(held, end)  # the script could not find the run again
-            return 0 if end.state == "completed" else EXIT_FAILED
+            return 0 if end.state in SUCCEEDED else EXIT_FAILED
         return conclude(run, job, end, saved_before)
 
 
@@ -76,7 +76,7 @@ def turned_away(run: RunDir, job: Job, tag: str | None) -> int | None:
     if (reason := reason_not_to_start(status.facts, tag, job_id)) is None:
         return None
     note(f"hpcdl: job {job_id or os.getpid()} does nothing, because {reason}.")
-    return 0 if status.state == "completed" else EXIT_FAILED
+    return 0 if status.state in SUCCEEDED else EXIT_FAILED
 
 
 def sign_in(run: RunDir, job: Job, tag: str | None, lease: leases.Lease) -> None:
@@ -107,7 +107,7 @@ def conclude(run: RunDir, job: Job, end: AttemptEnd, saved_before: int) -> int:
         recovery.after_node_failure(run, step, end)
     else:
         record_end(run, end)
-    return EXIT_CONTINUE if step is Next.REQUEUE else 0 if end.state == "completed" else EXIT_FAILED
+    return EXIT_CONTINUE if step is Next.REQUEUE else 0 if end.state in SUCCEEDED else EXIT_FAILED
 
 
 def _slice(run: RunDir, job: Job) -> Slice:

@@ -42,7 +42,7 @@ class JobHandle(Status):
 
 def submit(request: "Request") -> JobHandle:
     """Queue one run. Raises InputError, with nothing queued, if it could not work."""
-    if request.sweep:
+    if request.is_sweep:
         raise ValueError("a sweep has several runs: call submit_sweep")
     return submit_sweep(request)[0]
 
@@ -59,6 +59,15 @@ def resume(run: RunName, **changes: Any) -> JobHandle:
 
     resume.resume(found := _find(run), changes)
     return _just_queued(found)
+
+
+def resume_sweep(sweep: RunName, **changes: Any) -> list[JobHandle]:
+    """Queue a sweep's unfinished runs again, and return those. It takes a single run too."""
+    from hpcdl.queueing import resume_sweep
+
+    if len(runs := _find_all([sweep])) == 1:
+        return [resume(runs[0], **changes)]
+    return [_just_queued(run) for run in resume_sweep.resume_sweep(runs, changes)]
 
 
 def status(run: RunName) -> JobHandle:
@@ -108,9 +117,11 @@ def stream_logs(run: RunName, *, rank: int | None = None, follow: bool = False) 
 
 
 def why(run: RunName) -> "Explanation":
+    from hpcdl.monitor.sweeps import explain_sweep
     from hpcdl.monitor.why import explain
 
-    return explain(status(run))
+    found = status_all([run])
+    return explain_sweep(found, explain) if len(found) > 1 else explain(found[0])
 
 
 def cancel(run: RunName) -> JobHandle:

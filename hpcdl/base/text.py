@@ -14,6 +14,7 @@ MAX_CONFIG_BYTES = 1 << 20
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _BLOCK_BYTES, _SAMPLE_BLOCKS = 32 << 10, 8
 _ANSI_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]"
+_FORMULA = "[\t\r\n]|\\s*[-=+@\uff1d\uff0b\uff0d\uff20]"
 
 
 def read_text(path: Path, what: str, *, max_bytes: int = MAX_CONFIG_BYTES) -> str:
@@ -55,3 +56,8 @@ def strip_ansi(text: AnyStr) -> AnyStr:
     if isinstance(text, bytes):
         return re.sub(_ANSI_CODE.encode(), b"", text)
     return re.sub(_ANSI_CODE, "", text)
+
+
+def without_formula(cell: str) -> str:
+    """For CSV: a spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if re.match(_FORMULA, cell) else cell

@@ -3,6 +3,7 @@
 # Each is hpcdl/cli/<name>.py, with a command or a group called `command`.
 COMMANDS = (
     *("submit", "run", "status", "logs", "wait", "cancel", "resume", "why", "dashboard", "report"),
+    "best",
     *("train", "test", "time", "features", "classify", "inspect", "convert", "data"),
     *("init", "site", "topo", "doctor", "setup", "spark", "scale"),
 )

@@ -80,16 +80,28 @@ JOB: Group = {
     "stage": "PATH | Freeze this code now; repeatable.",
     "trial": "TIME | Run this briefly first; the job starts only if that does not fail.",
     "skip_checks": "Do not check the script's imports and launcher.",
-    "sweep": "KEY=A,B | A run for each value; repeatable.",
-    "metric": "NAME | What the runs are ranked by.",
-    "goal": "min|max | Which end of the metric is best.",
-    "throttle": "Runs of a sweep at a time.",
     "after": "RUN | Start only once this has completed.",
+    "after_any": "RUN | Start only once this has ended, however it ended.",
     "max_attempts": "How often a job may outlive its walltime.",
     "retries": "New jobs after a node failure.",
 }
+SWEEP: Group = {
+    "sweep": "KEY=A,B | A run for each value, or KEY=log|uniform|int:LOW:HIGH; repeatable.",
+    "points": "FILE | A run for each row of this CSV or JSON Lines file.",
+    "samples": "N | Draw this many of the sweep's points at random.",
+    "seed": "Another seed gives other samples.  [default: 0]",
+    "throttle": "Runs of a sweep at a time; with --pack, allocations.",
+    "pack": "N | Runs of a sweep at a time in each allocation.",
+    "runs_per_gpu": "N | Packed runs that share each GPU.",
+    "run_time": "TIME | A packed run starts only if this much walltime is left.",
+    "metric": "NAME | What the runs are ranked by.",
+    "goal": "min|max | Which end of the metric is best.",
+    "halving": "Stop the worst runs early, by --metric.",
+    "first_rung": "STEP | Where --halving first compares the runs.",
+}
 EVERY: Group = {
-    **SIZE, **RANKS, **QUEUE, **JOB, **NAMING, **CLUSTER, **TRAINING, **OWN_COMMAND, **LAUNCH
+    **SIZE, **RANKS, **QUEUE, **JOB, **SWEEP,
+    **NAMING, **CLUSTER, **TRAINING, **OWN_COMMAND, **LAUNCH,
 }  # fmt: skip
 
 command = click.argument("command", nargs=-1, metavar="[-- COMMAND...]")

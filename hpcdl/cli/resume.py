@@ -17,10 +17,10 @@ from hpcdl.cli.endings import report_queued
 @options.as_json
 def command(run: str, wait: bool, as_json: bool, **changes: Any) -> None:
     """Queue a stopped or failed run again. It goes on from its newest snapshot, at the
-    same global batch.
+    same global batch. Of a sweep, only the unfinished runs are queued.
 
     \b
     Example:
       hpcdl resume lenet --nodes 4 --time 8h
     """
-    report_queued([api.resume(run, **request.given(changes))], wait=wait, as_json=as_json)
+    report_queued(api.resume_sweep(run, **request.given(changes)), wait=wait, as_json=as_json)

@@ -26,6 +26,7 @@ def command(runs: tuple[str, ...], as_json: bool) -> None:
       hpcdl status
       hpcdl status lenet --json
     """
+    from hpcdl.monitor import sweeps
     from hpcdl.monitor.progress import facts, progress_of
 
     found = api.status_all(runs or None)
@@ -39,6 +40,8 @@ def command(runs: tuple[str, ...], as_json: bool) -> None:
     elif found:
         header = ("NAME", "STATE", "JOB", "ATTEMPTS", "PROGRESS", "LEFT", "RUN")
         print_columns([header, *map(_row, found)])
+        if runs and sweeps.sweep_of(found):
+            print("", *sweeps.summary_lines(found), sep="\n")
     else:
         note("There are no runs yet. `hpcdl submit` starts one.")
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 from hpcdl.base.errors import InputError
 from hpcdl.base.files import make_folder, replacing
+from hpcdl.base.text import without_formula
 from hpcdl.dashboard.views import run_id
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
@@ -18,7 +18,6 @@ from hpcdl.runs.metrics import PLACE_KEYS, finite
 from hpcdl.runs.summary import summary_or_blank
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
-_FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
 _EVENT_FILE = "events.out.tfevents.0.hpcdl"  # one name, so that exporting again replaces it
 
 
@@ -88,4 +87,4 @@ def _flat_records(run: RunDir) -> Iterator[dict[str, Any]]:
 def _cell(value: object) -> object:
     if isinstance(value, dict | list):
         return json.dumps(value)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    return without_formula(value) if isinstance(value, str) else value

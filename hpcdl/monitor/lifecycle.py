@@ -15,7 +15,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from hpcdl.base.timers import Timers
-from hpcdl.runs.attempts import AttemptEnd, State
+from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, State
 from hpcdl.runs.leases import RENEW_SECONDS, Lease
 from hpcdl.runs.submissions import Cancellation, Submission
 from hpcdl.schedulers.base import QueueEntry
@@ -67,6 +67,10 @@ class Facts(Struct, frozen=True, kw_only=True):
     setup_failed: bool = False
     damage: str | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.submission and self.submission.is_packed)
+
 
 class Verdict(Struct, frozen=True):
     phase: Phase
@@ -77,7 +81,7 @@ class Verdict(Struct, frozen=True):
 def judge_alone(facts: Facts, timers: Timers) -> Verdict | None:
     """The verdict, if nothing that the scheduler could say would change it."""
     end, is_alive = facts.end, facts.silent_seconds < timers.lease
-    if end and (end.state == "completed" or _is_conclusive(end, facts)):
+    if end and (end.state in SUCCEEDED or _is_conclusive(end, facts)):
         return Verdict(Phase.OVER, end.state)
     if facts.cancellation and facts.cancellation.is_accepted:
         if not is_alive:
@@ -86,6 +90,8 @@ def judge_alone(facts: Facts, timers: Timers) -> Verdict | None:
             return Verdict(Phase.LEAVING, "cancelled")
     if facts.setup_failed and not is_alive:
         return Verdict(Phase.OVER, "failed")
+    if facts.is_packed:
+        return None
     if not (facts.submission and (facts.submission.job_id or facts.submission.tag)):  # no job
         return Verdict(Phase.RUNNING, "running") if is_alive else _over(facts, None)
     return None
@@ -113,12 +119,27 @@ def judge(facts: Facts, answer: Answer, timers: Timers) -> Verdict:
     return Verdict(Phase.UNSURE, "unknown", doubt)
 
 
+def judge_packed(facts: Facts, packer: Verdict, timers: Timers) -> Verdict:
+    """For a run with no job of its own. `packer` is that of its sweep's liveliest."""
+    if verdict := judge_alone(facts, timers):
+        return verdict
+    if facts.silent_seconds < (BEAT_SECONDS if packer.phase is Phase.OVER else timers.lease):
+        return Verdict(Phase.RUNNING, "running")
+    if packer.phase in (Phase.QUEUED, Phase.RUNNING):
+        return Verdict(Phase.QUEUED, "pending")
+    if packer.phase is not Phase.OVER:
+        return packer
+    if packer.state != "cancelled" and (last := facts.end or facts.vanished):
+        return Verdict(Phase.OVER, last.state)
+    return Verdict(Phase.OVER, "cancelled" if packer.state in SUCCEEDED else packer.state)
+
+
 def reason_not_to_start(facts: Facts, tag: str | None, job_id: str | None) -> str | None:
     """For a job that has just been started. Whatever was queued by mistake, this stops it."""
     if not (submission := facts.submission):
         return None
-    if facts.end and facts.end.state == "completed":
-        return "the run has completed"
+    if facts.end and facts.end.state in SUCCEEDED:
+        return "the run has completed" if facts.end.state == "completed" else "the run was pruned"
     is_replaced = tag != submission.tag if tag else job_id in submission.earlier_job_ids
     return "another job has the run" if is_replaced else None
 
@@ -130,7 +151,7 @@ def _is_conclusive(end: AttemptEnd, facts: Facts) -> bool:
         end.cause == "cancelled" and facts.cancellation and not facts.cancellation.is_accepted
     )
     may_return = from_outside or is_unheard or end.exit_code in (137, 143)
-    return not end.continued and not (facts.has_queue and may_return)
+    return not end.continued and not (facts.has_queue and may_return and not facts.is_packed)
 
 
 def _doubt(facts: Facts, answer: Answer, timers: Timers) -> Doubt | None:

@@ -83,10 +83,11 @@ def facts(status: Status, progress: Progress) -> list[tuple[str, str]]:
     left, walltime = progress.seconds_left, progress.walltime_seconds_left
     is_short = left is not None and walltime is not None and walltime < left
     tested = f"{_listed(progress.test)} at iteration {progress.test_iteration}"
+    no_job = "packed with its sweep" if status.facts.is_packed else "in the foreground"
     rows = [
         ("name", str(status.name)),
         ("state", status.state + native),
-        ("job", f"{status.job_id} ({status.scheduler})" if status.job_id else "in the foreground"),
+        ("job", f"{status.job_id} ({status.scheduler})" if status.job_id else no_job),
         ("attempts", str(status.attempts)),
         ("run", str(status.run.path)),
         ("ranks", ranks),

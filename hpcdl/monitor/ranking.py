@@ -16,6 +16,7 @@ from hpcdl.base.errors import InputError
 from hpcdl.runs import metrics
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.following import TEST_PHASES, metrics_stamp, recent_records, records_naming
+from hpcdl.runs.summary import summary_or_blank
 from hpcdl.runs.timeline import phase_of
 
 _RUNS_SAMPLED = 32  # for the names of their metrics: those that have logged most
@@ -66,6 +67,17 @@ def choose_ranking(
     if not logged:
         return None
     return ranking_by(find_metric(name, logged) if name else default_metric(logged), goal)
+
+
+def ranking_of(
+    runs: Sequence[RunDir], name: str | None = None, goal: str | None = None
+) -> Ranking | None:
+    """By default, as the runs were submitted. Their --goal holds only for their own metric."""
+    asked = summary_or_blank(runs[0]).request
+    if (found := choose_ranking(runs, name or asked.metric, goal)) is None:
+        return None
+    is_theirs = not name or bool(asked.metric and matching(asked.metric, [found.metric]))
+    return ranking_by(found.metric, goal or (asked.goal if is_theirs else None))
 
 
 def ranking_by(metric: Metric, goal: str | None = None) -> Ranking:

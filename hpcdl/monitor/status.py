@@ -10,12 +10,23 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hpcdl.base.errors import HpcdlError
-from hpcdl.base.timers import timers
+from hpcdl.base.timers import Timers, timers
 from hpcdl.monitor.lifecycle import ACTIVE as ACTIVE
-from hpcdl.monitor.lifecycle import BEAT_SECONDS, Answer, Doubt, Facts, Phase, judge, judge_alone
+from hpcdl.monitor.lifecycle import (
+    BEAT_SECONDS,
+    Answer,
+    Doubt,
+    Facts,
+    Phase,
+    Verdict,
+    judge,
+    judge_alone,
+    judge_packed,
+)
 from hpcdl.runs import leases, submissions
-from hpcdl.runs.attempts import AttemptEnd, State, read_end
+from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, State, read_end
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import packers_in
 from hpcdl.runs.submissions import Submission
 from hpcdl.runs.summary import read_summary
 from hpcdl.schedulers.base import QueueEntry, Scheduler, SchedulerError
@@ -23,6 +34,10 @@ from hpcdl.schedulers.registry import LOCAL, SCHEDULERS, scheduler_named
 
 Part = TypeVar("Part")
 _LOST_TAG = "?"  # in place of a submission that cannot be read
+_LIVELIEST_FIRST = (
+    *(Phase.RUNNING, Phase.QUEUED, Phase.UNSURE),
+    *(Phase.STUCK, Phase.LEAVING, Phase.OVER),
+)
 
 
 @dataclass(kw_only=True)
@@ -43,6 +58,7 @@ class Status:
     phase: Phase = Phase.UNSURE
     doubt: Doubt | None = None
     facts: Facts = field(default_factory=Facts, repr=False)
+    packer: "Status | None" = field(default=None, repr=False)  # whose job it has, or waits for
 
     @property
     def may_be_alive(self) -> bool:
@@ -71,15 +87,20 @@ class Status:
 def statuses(runs: Sequence[RunDir]) -> list[Status]:
     found = [recorded_status(run) for run in runs]
     open_by_scheduler, limits = defaultdict(list), timers()
+    packed = [n for n, s in enumerate(found) if s.facts.is_packed and s.phase is Phase.UNSURE]
+    for sweep in {found[index].run.path.parent for index in packed}:
+        found += map(recorded_status, packers_in(sweep))
     for index, status in enumerate(found):
-        if not judge_alone(status.facts, limits):
+        if not (status.facts.is_packed or judge_alone(status.facts, limits)):
             open_by_scheduler[status.scheduler].append(index)
     for name, indices in open_by_scheduler.items():
         answers = _ask(scheduler_named(name), [found[index] for index in indices])
         watch_until = time.monotonic() + BEAT_SECONDS
         for index, answer in zip(indices, answers, strict=True):
             found[index] = _with_answer(found[index], answer, watch_until)
-    return found
+    for index in packed:
+        found[index] = _with_packer(found[index], found[len(runs) :], limits)
+    return found[: len(runs)]
 
 
 def recorded_status(run: RunDir) -> Status:
@@ -104,7 +125,7 @@ def recorded_status(run: RunDir) -> Status:
         status.due_spares = read(submissions.due_spares, submission) or []
     status.attempts, lease = leases.attempts_started(run), read(leases.newest_lease)
     end = read(read_end, status.attempts) if status.attempts else None
-    is_done = bool(submission and submission.continues and end and end.state == "completed")
+    is_done = bool(submission and submission.continues and end and end.state in SUCCEEDED)
     if is_done or status.attempts >= (submission.first_attempt if submission else 1):
         status.lease, status.end = lease, end
     facts = Facts(
@@ -183,6 +204,26 @@ def _with_answer(status: Status, answer: Answer, watch_until: float) -> Status:
     status.job_ids = status.job_ids or list(filter(None, [status.job_id]))
     if not status.is_recorded:
         status.query_error = answer.error or status.query_error
+    return status
+
+
+def _with_packer(status: Status, packers: list[Status], limits: Timers) -> Status:
+    def liveliness(packer: Status) -> tuple[int, bool, bool]:
+        is_holder = bool(holder and packer.run.path.name == str(holder[0]))
+        return _LIVELIEST_FIRST.index(packer.phase), not is_holder, packer.state in SUCCEEDED
+
+    holder = status.lease and status.lease.packer
+    own = (one for one in packers if one.run.path.parts[:-2] == status.run.path.parts[:-1])
+    never_queued = Status(run=status.run, phase=Phase.OVER, state="failed")
+    packer = min(own, key=liveliness, default=never_queued)
+    if not packer.may_be_alive:
+        status = recorded_status(status.run)  # it may have ended as we asked
+        if not status.facts.is_packed:
+            return statuses([status.run])[0]
+    verdict = judge_packed(status.facts, Verdict(packer.phase, packer.state, packer.doubt), limits)
+    status.phase, status.state, status.doubt = verdict.phase, verdict.state, verdict.doubt
+    status.packer, status.job_id = None if packer is never_queued else packer, packer.job_id
+    status.query_error = status.query_error or packer.query_error
     return status
 
 

@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.timers import Timers, timers
 from hpcdl.monitor.lifecycle import Doubt, Phase
 from hpcdl.monitor.status import ACTIVE, Status, statuses
 from hpcdl.runs import submissions
-from hpcdl.runs.attempts import read_end
-from hpcdl.runs.dependencies import awaited
+from hpcdl.runs.attempts import SUCCEEDED, read_end
+from hpcdl.runs.dependencies import awaited, note_completion
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.leases import attempts_started
 from hpcdl.runs.summary import read_summary, summary_or_blank
@@ -30,8 +30,13 @@ def watch(
     limits = timers()
     least = interval = summary_or_blank(runs[0]).site.poll_seconds
     doubted_since: dict[RunDir, float] = {}
+    known: dict[RunDir, Status] = {}
     while True:
-        marks, found, now = [_mark(run) for run in runs], statuses(runs), time.monotonic()
+        # A sweep may have thousands of runs, and those that have succeeded need no further look.
+        open_runs = [run for run in runs if run not in known or known[run].state not in SUCCEEDED]
+        marks = [_mark(run) for run in open_runs]
+        known |= {status.run: status for status in statuses(open_runs)}
+        found, now = [known[run] for run in runs], time.monotonic()
         asked_at, is_over = now, True
         for status in found:
             if (patience := _patience(status, limits)) in (0, math.inf):
@@ -39,16 +44,17 @@ def watch(
                 is_over &= patience == 0
             else:
                 is_over &= now - doubted_since.setdefault(status.run, now) > patience
-        on_running([s.run for s in found if s.phase is Phase.RUNNING and s.job_id and not s.end])
+        owners = {(s.packer or s).run: s.packer or s for s in found}.values()
+        on_running([s.run for s in owners if s.phase is Phase.RUNNING and s.job_id and not s.end])
         yield found
         if is_over:
             return
         is_near_end = doubted_since or any(s.phase in (Phase.LEAVING, Phase.UNSURE) for s in found)
         pause = min(interval, max(least, limits.late_record)) if is_near_end else interval
         while time.monotonic() < asked_at + pause:
-            time.sleep(min(least, _GLANCE_SECONDS * max(1, len(runs) / 20)))
+            time.sleep(min(least, _GLANCE_SECONDS * max(1, len(open_runs) / 20)))
             yield found
-            if (latest := [_mark(run) for run in runs]) != marks:
+            if (latest := [_mark(run) for run in open_runs]) != marks:
                 pause = interval = least
                 if all(is_final for _, _, is_final in latest):
                     break  # which usually needs no query
@@ -114,16 +120,31 @@ def read_log(run: RunDir, *, rank: int | None, follow: bool) -> Iterator[bytes]:
                     yield chunk
 
 
-def unmet_dependency(run: RunDir, after: Sequence[str]) -> str | None:
-    """Waits for those runs. Some schedulers release a held job however the one before it ended."""
+def unmet_dependency(
+    run: RunDir, after: Sequence[str], after_any: Collection[str] = ()
+) -> str | None:
+    """Waits for those runs. Some schedulers release a held job however the one before it ended.
+
+    Those that are in `after_any` too need only be over.
+    """
+
+    def is_met(status: Status) -> bool:
+        if str(status.run.path) in may_fail:
+            return not status.may_be_alive or status.phase is Phase.STUCK
+        return status.state in SUCCEEDED
+
+    may_fail = set(after_any)
     if not (others := awaited(run, after)):
         return None
     for found in watch(others):
-        is_doomed = any(status.is_recorded and status.state != "completed" for status in found)
+        is_doomed = any(status.is_recorded and not is_met(status) for status in found)
         if is_doomed or submissions.is_cancelled(run):
             break
-    unmet = [status for status in statuses(awaited(run, after)) if status.state != "completed"]
-    return ", ".join(map(dependency_state, unmet)) or None
+    if unmet := [status for status in statuses(awaited(run, after)) if not is_met(status)]:
+        return ", ".join(map(dependency_state, unmet))
+    for other in (other for other in others if str(other.path) in may_fail):
+        note_completion(run, other)  # else a later attempt would wait for it to be resumed
+    return None
 
 
 def dependency_state(status: Status) -> str:

@@ -13,9 +13,10 @@ from hpcdl.base.quoting import quote
 from hpcdl.monitor.explanations import Explanation, explain_end
 from hpcdl.monitor.lifecycle import Doubt, Phase, was_cancelled
 from hpcdl.monitor.status import Status, statuses
+from hpcdl.monitor.sweeps import explain_packed
 from hpcdl.monitor.watch import dependency_state
 from hpcdl.runs import submissions
-from hpcdl.runs.attempts import AttemptEnd, Cause
+from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, Cause
 from hpcdl.runs.dependencies import awaited
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
@@ -37,6 +38,8 @@ def explain(status: Status) -> Explanation:
         return _unknown(status)
     if status.phase is Phase.RUNNING:
         return Explanation("running", "The job is running.", f"`hpcdl logs -f {quote(run.path)}`")
+    if status.packer and not (status.is_recorded or status.facts.cancellation):
+        return explain_packed(status, explain)
     if status.phase in (Phase.QUEUED, Phase.STUCK):
         return _dependency(status) or _in_queue(status)
     if end and not end.continued:
@@ -77,12 +80,14 @@ def _unknown(status: Status) -> Explanation:
 
 
 def _dependency(status: Status) -> Explanation | None:
-    after = summary_or_blank(status.run).request.after
-    for other in statuses(awaited(status.run, after)):
+    request = summary_or_blank(status.run).request
+    for other in statuses(awaited(status.run, request.after)):
+        may_fail = str(other.run.path) in request.after_any
         if other.may_be_alive and status.state == "pending":
             summary = f"The job waits for {other.run.path}, which is {other.state}."
-            return Explanation("pending", summary, "It starts when that run has completed.")
-        if other.state != "completed" and not status.lease:
+            advice = f"It starts when that run has {'ended' if may_fail else 'completed'}."
+            return Explanation("pending", summary, advice)
+        if other.state not in SUCCEEDED and not (may_fail or status.lease):
             end = AttemptEnd(state="cancelled", cause="dependency", detail=dependency_state(other))
             return _explained(end, status.run)
     return None

@@ -73,7 +73,8 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
         )
     exported = {name: os.environ[name] for name in unwritten.from_shell}
     jobs = {run: _with_env(job, job.request.env | exported) for run, job in jobs.items()}
-    first = next(iter(jobs.values()))
+    first, packer = next(iter(jobs.values())), folder if folder in jobs and len(jobs) > 1 else None
+    folder = RunDir(next(iter(jobs)).path.parent) if packer else folder
     scheduler = scheduler_named(first.site.scheduler)
     own_id = scheduler.own_job_id()
     for run in new:
@@ -88,13 +89,14 @@ def adopt(folder: RunDir, unwritten: Unwritten) -> None:
             submissions.clear_for_new_start(run)
             write_text(run.script, render_script(job, run), private=True)
             record = submissions.begin_submission(run, scheduler.name)
-            record.job_id = own_id and (
-                own_id if run == folder else scheduler.sibling_id(own_id, index)
-            )
+            record.is_packed = packer not in (None, run)
+            if own_id and not record.is_packed:
+                is_own = run in (folder, packer)
+                record.job_id = own_id if is_own else scheduler.sibling_id(own_id, index)
             submissions.write_submission(run, record)
             write_job(run, job)
     if folder not in jobs:
-        catalog.write_sweep(folder, list(jobs))
+        catalog.write_sweep(folder, [run for run in jobs if run != packer])
     catalog.remember(folder)
 
 

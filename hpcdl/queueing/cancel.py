@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.monitor.lifecycle import Doubt, Phase
 from hpcdl.monitor.status import Status, recorded_status, statuses
+from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import packers_in
 from hpcdl.runs.submissions import Cancellation, mark_cancelled
 from hpcdl.schedulers.commands import SchedulerError, persistently, within
 from hpcdl.schedulers.registry import scheduler_named
@@ -24,9 +27,9 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
     found = [status for status in _best_known(runs) if not _has_ended_by_itself(status)]
     alive = [status for status in found if status.may_be_alive]
     # First, so that the job does not requeue itself.
-    unmarked = [status for status in alive if not _mark(status, is_accepted=False)]
+    unmarked = [status for status in alive if not _mark(status, is_accepted=status.facts.is_packed)]
     by_scheduler = defaultdict(list)
-    for status in found:
+    for status in (status for status in found if not status.facts.is_packed):
         by_scheduler[status.scheduler].append(status)
     problems = []
     for name, own in by_scheduler.items():
@@ -35,14 +38,26 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
         except SchedulerError as error:
             if any(status.may_be_alive for status in own):
                 problems.append(str(error).rstrip(".") + ".")
-    for status in (status for status in unmarked if not status.is_queued):
-        problems += _kill_unmarked(status)
+    for status in unmarked:
+        if status.facts.is_packed:  # its lease's holder has other runs too
+            problems.append(f"cannot write in {status.run.path}.")
+        elif not status.is_queued:
+            problems += _kill_unmarked(status)
+    _cancel_idle_packers({status.run.path.parent for status in alive if status.facts.is_packed})
     if problems:
         marked = "" if unmarked else " It is marked as cancelled, and will end as soon as it runs."
         raise HpcdlError(
             f"{' '.join(problems)} The job may still be in the queue.{marked} Try again."
         )
     return alive
+
+
+def _cancel_idle_packers(sweeps: set[Path]) -> None:
+    """A packed run needs only its mark. The jobs go once none of the sweep's runs is left."""
+    for sweep in sweeps:
+        members = map(recorded_status, catalog.runs_in(sweep))
+        if not any(one.facts.is_packed and one.phase is Phase.UNSURE for one in members):
+            cancel(packers_in(sweep))
 
 
 def _best_known(runs: Sequence[RunDir]) -> list[Status]:

@@ -7,6 +7,7 @@ from hpcdl.queueing.by_hand import unwritten_lines, without_secrets
 from hpcdl.queueing.prepare import announce, prepare
 from hpcdl.queueing.script import render_submission
 from hpcdl.runs import catalog
+from hpcdl.runs.packs import packer_in
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.registry import scheduler_named
 
@@ -22,6 +23,13 @@ def dry_run(request: Request) -> str:
     if problem := checks.local_shortfall(first) or preflight.trainer_shortfall(first):
         warn(problem)
     preflight.note_skipped_checks(first)
+    written = jobs
+    if first.request.pack and folder not in jobs:  # the script is that of its first packer
+        from hpcdl.queueing.pack_plan import allocations_for, announce_packers, packer_for
+
+        first, folder = packer_for(first, len(jobs)), packer_in(folder.path, 1)
+        announce_packers(first, allocations_for(first, len(jobs)))
+        written, jobs = {**jobs, folder: first}, {folder: first}
     if scheduler_named(first.site.scheduler).has_queue:
         note(f"To submit this script by hand, first run: mkdir -p {quote(folder.logs)}")
     after = []
@@ -29,5 +37,5 @@ def dry_run(request: Request) -> str:
         from hpcdl.queueing.submit import waited_for  # late: it loads the whole monitor
 
         after = waited_for(first)
-    unwritten = list(unwritten_lines(jobs, from_shell))
+    unwritten = list(unwritten_lines(written, from_shell))
     return render_submission(folder, jobs, prepared.name, after, unwritten)

@@ -20,6 +20,7 @@ from hpcdl.queueing.script import render_script
 from hpcdl.runs import catalog, leases, submissions
 from hpcdl.runs.attempts import numbers_in
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import sweep_of_packer
 from hpcdl.runs.record import Job, write_job
 from hpcdl.runs.submissions import Submission
 from hpcdl.schedulers.base import Scheduler
@@ -86,7 +87,7 @@ def hand_over(
     jobs: Mapping[RunDir, Job],
     script: str,
     *,
-    previous: Submission | None,
+    previous: Submission | Mapping[RunDir, Submission | None] | None,
     continues: bool = False,
     is_automatic: bool = False,
     fill: Callable[[], None] = lambda: None,
@@ -94,34 +95,32 @@ def hand_over(
     """Write the runs, submit `script`, and return the job's id. A refusal leaves them as they were.
 
     `previous` is the submission that was found to be over or, if `is_automatic`, that is being
-    replaced. `fill` is called once the folder is ours.
+    replaced. Each run has its own where a sweep is resumed. `fill` is called once the folder is
+    ours.
     """
     first, tag = next(iter(jobs.values())), os.urandom(8).hex()
     scheduler, claims = scheduler_named(first.site.scheduler), {}
     with ExitStack() as undo:
         for index, run in enumerate(jobs, 1):
-            new = submissions.successor(previous, scheduler.name, leases.attempts_started(run) + 1)
-            # A new start that never ran has left only the attempts of the start before it.
-            has_begun = (
-                not previous or previous.continues or previous.first_attempt < new.first_attempt
-            )
-            new = replace(new, tag=tag, continues=continues and has_begun)
+            old = previous[run] if isinstance(previous, Mapping) else previous
+            new = replace(_successor(run, old, scheduler.name, continues), tag=tag)
             new.array_index = None if run == folder else index
-            if is_automatic and previous:
-                new.counted_from = previous.counted_from
+            if is_automatic and old:
+                new.counted_from = old.counted_from
             _claim(run, new, undo, clear=not is_automatic)
             claims[run] = new
         if folder not in jobs:
             undo.callback(_restorer(folder.script, folder.sweep_file))
             folder.logs.mkdir(exist_ok=True)
-            catalog.write_sweep(folder, list(jobs))
+            if not continues:
+                catalog.write_sweep(folder, list(jobs))
         fill()
         for run, job in jobs.items():
             write_job(run, job, synced=run == folder)  # a thousand syncs take half a minute
             if run != folder:
                 write_text(run.script, render_script(job, run), private=True, synced=False)
         write_text(folder.script, script, private=True)
-        catalog.remember(folder)
+        catalog.remember(sweep_of_packer(folder) or folder)
         try:
             job_id = _send(scheduler, folder, billed_site(first), claims)
         except (KeyboardInterrupt, SystemExit):
@@ -136,6 +135,23 @@ def hand_over(
         undo.pop_all()
     _confirm(scheduler, folder, claims, job_id)
     return job_id
+
+
+def offer_to_packers(
+    jobs: Mapping[RunDir, Job], previous: Mapping[RunDir, Submission | None], undo: ExitStack
+) -> None:
+    """Write runs that get no job of their own. With `previous`, they are being resumed."""
+    for run, job in jobs.items():
+        new = _successor(run, previous.get(run), job.site.scheduler, continues=run in previous)
+        _claim(run, replace(new, is_packed=True), undo, clear=True)
+        write_job(run, job, synced=False)
+
+
+def _successor(run: RunDir, old: Submission | None, scheduler: str, continues: bool) -> Submission:
+    new = submissions.successor(old, scheduler, leases.attempts_started(run) + 1)
+    # A new start that never ran has left only the attempts of the start before it.
+    has_begun = not old or old.continues or old.first_attempt < new.first_attempt
+    return replace(new, continues=continues and has_begun)
 
 
 def _claim(run: RunDir, submission: Submission, undo: ExitStack, *, clear: bool) -> None:

@@ -1,6 +1,7 @@
 """Request -> jobs that are ready to queue. Nothing is written here."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,10 +16,11 @@ from hpcdl.queueing.engine_choice import with_engine
 from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
-from hpcdl.queueing.sweep import at_point, sweep_points
+from hpcdl.queueing.sweep import Variant, variants_of
 from hpcdl.queueing.training import plan_for, solver_asks_for_gpu
 from hpcdl.runs.catalog import find_all
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import packers_of
 from hpcdl.runs.record import TRAINER, Job
 from hpcdl.runs.request import Request, flag_of
 from hpcdl.schedulers.hostfile import read_hostfile
@@ -47,22 +49,22 @@ class Prepared(Struct, frozen=True):
         return {RunDir(folder.path / f"{n:0{width}}"): job for n, job in enumerate(jobs, 1)}
 
 
-def prepare(request: Request) -> Prepared:
+def prepare(request: Request, vary: Callable[[Request], list[Variant]] = variants_of) -> Prepared:
     site = choose_site(request.site, request.scheduler, directives=request.directives)
     request = checks.checked(_with_ranks_per_node(_with_default_work(request)))
     if request.hostfile:
         request = _shaped_by_hostfile(request, site, Path(request.hostfile))
-    request = replace(request, after=[str(run.path) for run in find_all(request.after)])
+    request = _with_earlier_runs(request)
     stage = plan_stage(request.stage, request.command) if request.stage else None
     cwd = stage.cwd if stage else working_folder()
     git = git_state(cwd)
-    points = sweep_points(request)
+    variants = vary(request)
     name = request.name or default_name(request)
     jobs: list[Job] = []
     engines: dict[object, str] = {}
-    for point in points:
+    for point, variant in variants:
         label = " ".join([name, *(f"{k}={shown_value(k, v)}" for k, v in point.items())])
-        job = _job(at_point(request, point), site, label, cwd, is_first=not jobs)
+        job = _job(variant, site, label, cwd, is_first=not jobs)
         job = with_engine(job, engines)
         checks.check_gpu_for_each_rank(job)
         jobs.append(replace(job, sweep=point, git=git))
@@ -87,6 +89,15 @@ def default_name(request: Request) -> str:
     if Path(request.command[0]).name == "hpcdl" and "".join(request.command[1:2]).isalpha():
         return request.command[1]  # or every job of a chain would be called hpcdl
     return (checks.python_script(request.command) or Path(request.command[0])).stem or "job"
+
+
+def _with_earlier_runs(request: Request) -> Request:
+    """As folders: `after` gets all that the job waits for, `after_any` those that may fail."""
+    needed, others = find_all(request.after), find_all(request.after_any)
+    after = [
+        str(run.path) for run in dict.fromkeys([*needed, *others, *packers_of(needed + others)])
+    ]
+    return replace(request, after=after, after_any=sorted({*after} - {str(r.path) for r in needed}))
 
 
 def _with_default_work(request: Request) -> Request:

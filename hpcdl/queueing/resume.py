@@ -22,9 +22,10 @@ from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import check_can_queue, verify, waited_for
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import job_owners
 from hpcdl.runs.record import Job, read_job
 from hpcdl.runs.request import Request
-from hpcdl.runs.submissions import read_submission
+from hpcdl.runs.submissions import Submission, read_submission
 from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.commands import SchedulerError, persistently
 from hpcdl.schedulers.registry import scheduler_named
@@ -33,28 +34,48 @@ from hpcdl.schedulers.registry import scheduler_named
 _SETTLED = {
     *("command", "solver", "overrides", "weights", "snapshot", "global_batch", "parallel", "keep"),
     *("stage_data", "engine", "ranks", "name", "run_dir", "scheduler", "site", "stage", "sweep"),
-    "after",
+    *("after", "after_any", "points", "samples", "seed", "pack"),
 }
 
 
 def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     """`changes` are fields of the request. The frozen plan, and so the global batch, stay."""
+    check_changes(changes)
+    idle = require_idle(run)
+    if idle.state == "pruned":
+        raise InputError(f"{run.path} was pruned. `hpcdl submit --like` it, to run it to its end.")
+    if idle.state == "completed":
+        raise InputError(f"{run.path} has completed: there is nothing to resume.")
+    job = resumed_job(run, changes)
+    _queue_again(run, job, changes, idle.facts.submission)
+
+
+def check_changes(changes: Mapping[str, Any]) -> None:
     changeable = set(Request.__struct_fields__) - _SETTLED
     for name in changes.keys() - changeable:
         raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
-    idle = require_idle(run)
-    if idle.state == "completed":
-        raise InputError(f"{run.path} has completed: there is nothing to resume.")
+
+
+def resumed_job(run: RunDir, changes: Mapping[str, Any]) -> Job:
     job = _with_living_python(read_job(run))
     if changes.get("gpus"):
         changes = {"cpu": False, "gpu": None, "ranks_per_node": None, **changes}
     elif changes.get("cpu"):
         changes = {"gpus": None, "gpu": None, "gpu_type": None, **changes}
     request = checks.checked(replace(job.request, **changes))
-    job = replace(job, request=request, resources=resolve_resources(request, job.site))
+    return replace(job, request=request, resources=resolve_resources(request, job.site))
+
+
+def check_resumed(job: Job) -> None:
     _require_folder(job)
     if not job.is_builtin:
-        checks.check_command(replace(request, command=job.command), Path(job.cwd))
+        checks.check_command(replace(job.request, command=job.command), Path(job.cwd))
+
+
+def _queue_again(
+    run: RunDir, job: Job, changes: Mapping[str, Any], previous: Submission | None
+) -> None:
+    check_resumed(job)
     if changes and job.engine == "horovod" and job.resources.gpus:  # which it may not drive
         job = with_engine(job)
     check_can_queue(job)
@@ -64,7 +85,7 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     script = _script(job, run)
     verify(job, script)
     waits = spares.other_waits(job, partial(waited_for, run=run))
-    job_id = hand_over(run, {run: job}, script, previous=idle.facts.submission, continues=True)
+    job_id = hand_over(run, {run: job}, script, previous=previous, continues=True)
     spares.queue_spares(run, {run: job}, job_id, waits)
 
 
@@ -118,7 +139,7 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
     followers = [
         one for one in known_runs() if str(run.path) in summary_or_blank(one).request.after
     ]
-    for status in statuses(followers):
+    for status in statuses(job_owners(followers)):
         is_waiting = status.phase in (Phase.QUEUED, Phase.UNSURE) and not status.lease
         if is_waiting and status.job_id and not status.facts.cancellation:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet

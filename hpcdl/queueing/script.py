@@ -44,7 +44,7 @@ def render_script(
     scheduler = scheduler_named(site.scheduler)
     prefix = scheduler.directive_prefix
     extra = [line.removeprefix(prefix).strip() for line in (*site.directives, *request.directives)]
-    _, libraries, _, *own_flags = _own_python(job)
+    _, libraries, _, *own_flags = own_python(job)
     context: dict[str, Any] = {
         "job": job,
         "site": site,
@@ -139,7 +139,7 @@ def render_submission(
 
 
 def spares_command(job: Job) -> str:
-    return " ".join(map(quote, [*_own_python(job), "-m", "hpcdl.queueing.spares"]))
+    return " ".join(map(quote, [*own_python(job), "-m", "hpcdl.queueing.spares"]))
 
 
 def _spared(after: Sequence[str]) -> list[str]:
@@ -150,7 +150,7 @@ def _spared(after: Sequence[str]) -> list[str]:
     return [job_id for job_ids in spared_jobs(after) for job_id in job_ids]
 
 
-def _own_python(job: Job) -> list[str]:
+def own_python(job: Job) -> list[str]:
     env, libraries, python, *flags = variables.own_python()
     return [env, libraries, job.python, *(flags if job.python == python else ["-I"])]
 

@@ -24,7 +24,7 @@ from hpcdl.base.units import counted
 from hpcdl.monitor.status import ACTIVE
 from hpcdl.queueing.script import render_script, spares_command
 from hpcdl.runs import catalog, leases
-from hpcdl.runs.attempts import read_end
+from hpcdl.runs.attempts import SUCCEEDED, read_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_typed
 from hpcdl.runs.record import Job
@@ -109,7 +109,7 @@ def take_over(folder: RunDir) -> bool:
         if own == submission.job_id:  # the scheduler itself has run this job again
             attempt = leases.attempts_started(run)
             end = read_end(run, attempt)
-            return not (end and end.state == "completed")
+            return not (end and end.state in SUCCEEDED)
         if own in due_spares(run, submission):
             chain = {own: submission.job_id}
             for spare, predecessor in submission.spare_jobs.items():

@@ -14,8 +14,10 @@ from hpcdl.queueing.handover import billed_site, hand_over, remove_if_unused, re
 from hpcdl.queueing.prepare import Prepared, announce, prepare
 from hpcdl.queueing.script import render_submission
 from hpcdl.runs import catalog
+from hpcdl.runs.attempts import SUCCEEDED
 from hpcdl.runs.dependencies import awaited, follow, note_completion
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import sweep_of_packer
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request
 from hpcdl.schedulers.commands import persistently
@@ -33,16 +35,21 @@ def submit(request: Request, prepared: Prepared | None = None) -> tuple[RunDir, 
     with _chosen_folder(request, prepared) as folder:
         idle = require_idle(folder)
         jobs = prepared.placed(folder)
-        script = render_submission(folder, jobs, prepared.name, waited_for(first))
-        verify(first, script)
-        waits = spares.other_waits(first, waited_for)
 
         def fill() -> None:
             if prepared.stage:
                 prepared.stage.copy(folder, first.command)
 
+        if first.request.pack and folder not in jobs:
+            from hpcdl.queueing.packing import queue_packed  # late: it builds on this module
+
+            queue_packed(folder, jobs, fill=fill)
+            return folder, list(jobs)
+        script = render_submission(folder, jobs, prepared.name, waited_for(first))
+        verify(first, script)
+        waits = spares.other_waits(first, waited_for)
         job_id = hand_over(folder, jobs, script, previous=idle.facts.submission, fill=fill)
-    _follow(folder, first)
+    follow_earlier(folder, first)
     spares.queue_spares(folder, jobs, job_id, waits)
     return folder, list(jobs)
 
@@ -64,9 +71,10 @@ def verify(job: Job, script: str) -> None:
 def waited_for(job: Job, run: RunDir | None = None) -> list[str]:
     """The job ids of the --after runs that have yet to complete. `run` is one that has begun."""
     job_ids, scheduler = [], scheduler_named(job.site.scheduler)
-    after = job.request.after
+    after, may_fail = job.request.after, set(job.request.after_any)
     for status in statuses(awaited(run, after) if run else [RunDir(Path(one)) for one in after]):
-        if status.state == "completed":
+        is_lost = not status.may_be_alive or status.phase is Phase.STUCK
+        if status.state in SUCCEEDED or (is_lost and str(status.run.path) in may_fail):
             continue
         if run and not status.run.exists():
             warn(
@@ -74,12 +82,12 @@ def waited_for(job: Job, run: RunDir | None = None) -> list[str]:
             )
             note_completion(run, status.run)
             continue
-        if not status.may_be_alive or status.phase in (Phase.LEAVING, Phase.STUCK):
+        if is_lost or (status.phase is Phase.LEAVING and str(status.run.path) not in may_fail):
             raise InputError(
                 f"--after {status.run.path}: that run is {status.state}, so this one could never "
                 "start. Resume it first."
             )
-        if scheduler.has_queue:
+        if scheduler.has_queue and not status.facts.is_packed:  # its packers are in the list
             if status.scheduler != job.site.scheduler or not status.job_id:
                 raise InputError(
                     f"--after {status.run.path}: {job.site.scheduler} cannot wait for a run that "
@@ -89,10 +97,12 @@ def waited_for(job: Job, run: RunDir | None = None) -> list[str]:
     return list(dict.fromkeys(job_ids))
 
 
-def _follow(folder: RunDir, job: Job) -> None:
+def follow_earlier(folder: RunDir, job: Job) -> None:
     for earlier in (RunDir(Path(path)) for path in job.request.after):
+        if sweep_of_packer(earlier):  # one that has completed starts again if its sweep is resumed
+            continue
         follow(folder, earlier)
-        if recorded_status(earlier).state == "completed":
+        if recorded_status(earlier).state in SUCCEEDED:
             note_completion(folder, earlier)
 
 

@@ -18,6 +18,8 @@ State = Literal[
     "pending", "running", "completed", "pruned", "failed", "cancelled", "timeout", "unknown"
 ]
 
+SUCCEEDED = ("completed", "pruned")  # nothing is left to do, and --after is met
+
 Cause = Literal[
     "completed",
     "cancelled",
@@ -86,7 +88,7 @@ def record_end(run: RunDir, end: AttemptEnd) -> bool:
     finally:
         with suppress(OSError):
             reserve.unlink()
-    if end.state == "completed":
+    if end.state in SUCCEEDED:
         tell_followers(run)
     return True
 

@@ -13,6 +13,7 @@ from hpcdl.base.files import make_folder
 from hpcdl.base.paths import absolute
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json, write_json
+from hpcdl.runs.packs import sweep_of_packer
 from hpcdl.runs.submissions import read_submission
 from hpcdl.runs.summary import read_summary, sweep_name
 
@@ -104,7 +105,7 @@ def find_runs(word: str) -> list[RunDir]:
             if os.path.isdir(folder) and (runs := runs_in(_as_first_named(folder))):
                 return runs
     names = {run: _names(run) for run in known_runs()}
-    matches = [run for run in names if word in names[run]]
+    matches = [run for run in names if word in names[run]] or _packed_in(word)
     if not matches:
         choices = {name for own in names.values() for name in own}
         hint = suggest(word, choices) if 0 < len(choices) < 20 else "`hpcdl status` lists the runs."
@@ -125,6 +126,15 @@ def find_run(word: str) -> RunDir:
         listing = "".join(f"\n  {run.path}" for run in runs)
         raise InputError(f"{word!r} is a sweep. Name one of its runs:{listing}")
     return runs[0]
+
+
+def _packed_in(job_id: str) -> list[RunDir]:
+    """The runs of the sweep that has this job for a packer."""
+    for link in _links_folder().with_name("jobs").glob("*/*"):
+        is_meant = job_id in (link.name, re.split(r"\D", link.name)[0])
+        if is_meant and (sweep := sweep_of_packer(RunDir(link.readlink()))):
+            return runs_in(sweep.path)
+    return []
 
 
 def _names(run: RunDir) -> set[str]:

@@ -33,6 +33,7 @@ class Lease:
     deadline: float | None = None
     hosts: tuple[str, ...] = ()
     ranks: int = 0
+    packer: tuple[int, int] | None = None  # the number and attempt of the one that holds it
 
 
 def attempts_started(run: RunDir) -> int:
@@ -74,12 +75,22 @@ def require_free(run: RunDir) -> Lease | None:
 
 
 def take_lease(
-    run: RunDir, *, deadline: float | None = None, hosts: tuple[str, ...] = (), ranks: int = 0
+    run: RunDir,
+    *,
+    deadline: float | None = None,
+    hosts: tuple[str, ...] = (),
+    ranks: int = 0,
+    packer: tuple[int, int] | None = None,
+    attempt: int | None = None,
 ) -> Lease:
-    """Start the next attempt, unless another job is still writing here."""
-    previous = require_free(run)
+    """Start the next attempt, unless another job is still writing here.
+
+    With `attempt`, only if that is the next: another job may have made a whole one meanwhile.
+    """
+    is_overtaken = attempt is not None and attempts_started(run) >= attempt
+    previous = None if is_overtaken else require_free(run)  # writing the file will refuse it
     lease = Lease(
-        attempt=previous.attempt + 1 if previous else 1,
+        attempt=attempt or (previous.attempt + 1 if previous else 1),
         host=os.uname().nodename,
         pid=os.getpid(),
         process=process_name(os.getpid()),
@@ -87,6 +98,7 @@ def take_lease(
         deadline=deadline,
         hosts=hosts,
         ranks=ranks,
+        packer=packer,
     )
     with suppress(OSError):  # writing the file reports the same
         run.leases.mkdir(exist_ok=True)

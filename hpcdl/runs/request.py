@@ -84,7 +84,10 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     samples: Count | None = None
     seed: Annotated[int, Meta(ge=0, le=1 << 32)] | None = None
     pack: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
+    runs_per_gpu: Annotated[int, Meta(ge=1, le=MAX_PER_NODE)] | None = None
+    run_time: str | None = None
     halving: bool = False
+    first_rung: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
     metric: str | None = None
     goal: str | None = None
     throttle: Count | None = None
@@ -121,7 +124,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
             raise InputError("give either --solver or a command after --, not both.")
         if self.conda and self.venv:
             raise InputError("give either --conda or --venv, not both.")
-        for name in ("time", "time_min", "trial", "idle_timeout"):
+        for name in ("time", "time_min", "trial", "idle_timeout", "run_time"):
             if (text := getattr(self, name)) is not None:
                 parse_seconds(text, flag_of(name))
         parse_data(self.data)
@@ -136,6 +139,10 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     def has_own_environment(self) -> bool:
         """If so, what this shell can find says nothing of what the job will."""
         return bool(self.modules or self.conda or self.venv or self.container or self.archive)
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.sweep or self.points)
 
     @property
     def servers(self) -> int:

@@ -25,6 +25,7 @@ class Submission:
     number: int = 0
     tag: str | None = None  # the scheduler knows the job by this even if its id never reaches us
     array_index: int | None = None
+    is_packed: bool = False  # it has no job: any of its sweep's packers may take the run
     continues: bool = False  # it is not a new start, so it must not run a completed run
     first_attempt: int = 1  # of this job; earlier attempts were other jobs'
     counted_from: int = 1  # the attempt at which --max-attempts and --retries began counting
@@ -88,7 +89,8 @@ def claim(run: RunDir, submission: Submission) -> None:
     with suppress(OSError):  # writing the file reports the same
         run.submissions.mkdir(parents=True, exist_ok=True)
     try:
-        file, synced = _file(run, submission.number), not submission.array_index
+        file = _file(run, submission.number)
+        synced = not (submission.array_index or submission.is_packed)  # those are many
         write_json(file, asdict(submission), exclusive=True, synced=synced)
     except FileExistsError:
         raise InputError(f"{run.path} is in use: another command has just queued it.") from None

@@ -20,6 +20,7 @@ ARRAY_INDEX = "array_index"  # the one swept key of a submitit array, whose runs
 
 class RequestSummary(Struct):
     after: list[str] = []
+    after_any: list[str] = []
     metric: str | None = None
     goal: str | None = None
 
