@@ -4,39 +4,45 @@
 
 Busy is the time that the runs' commands took, over four times the time from the submit command's
 start to the last run's end. The runs sleep, so two ways are timed at once, each on its own four
-of the node's CPUs. HyperQueue is included if `hq` is on PATH.
+of the node's CPUs. HyperQueue is included if its Python package can be imported.
 """
 
 import argparse
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 CLUSTERS = Path(__file__).parent.parent / "tests" / "clusters"
 SLOTS = 4
+HYPERQUEUE = """
+import sys
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+
+with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[1]))) as cluster:
+    client, job = cluster.client(), Job()
+    for _ in range(int(sys.argv[2])):
+        job.program(sys.argv[3:])
+    client.wait_for_jobs([client.submit(job)])
+"""
 
 
 def commands(runs: int, work: list[str]) -> dict[str, list[str]]:
     sweep = [sys.executable, "-m", "hpcdl", "submit", "--scheduler", "slurm", "--cores", "1"]
     sweep += ["--run-dir", "sweep", "--sweep", f"n={','.join(map(str, range(runs)))}"]
     one_job = ["sbatch", f"--cpus-per-task={SLOTS}", "--wrap"]
-    hq = f"{shutil.which('hq')} --server-dir hq"
-    hyperqueue = (
-        f"{hq} server start --host localhost & until {hq} server info; do sleep 0.05; done; "
-        f"{hq} worker start --cpus {SLOTS} --manager none & "
-        f"{hq} submit --wait --array 1-{runs} -- {shlex.join(work)}; {hq} server stop"
-    )
+    hyperqueue = shlex.join([sys.executable, "-c", HYPERQUEUE, str(SLOTS), str(runs), *work])
     return {
         "xargs": [*one_job, f"seq {runs} | xargs -n 1 -P {SLOTS} {shlex.join(work)}"],
         "pack": [*sweep, "--pack", str(SLOTS), "--throttle", "1", "--", *work, "{n}"],
         "array": [*sweep, "--throttle", str(SLOTS), "--", *work, "{n}"],
-        **({"hyperqueue": [*one_job, hyperqueue]} if shutil.which("hq") else {}),
+        **({"hyperqueue": [*one_job, hyperqueue]} if find_spec("hyperqueue") else {}),
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+PACKAGES = ("hpcdl", "hydra_plugins")
 BUNDLED = ("templates", "models", "labs", "hostfiles", "docs")
 
 
@@ -15,5 +16,5 @@ class SharedFiles(BuildHookInterface):
         here = Path(self.root)
         top = here if (here / "PKG-INFO").exists() else here.parent
         inside = "hpcdl/_bundled/" if self.target_name == "wheel" else ""
-        build_data["force_include"][str(top / "hpcdl")] = "hpcdl"
+        build_data["force_include"] |= {str(top / name): name for name in PACKAGES}
         build_data["force_include"] |= {str(top / name): inside + name for name in BUNDLED}

@@ -25,6 +25,7 @@ from hpcdl.base.log import note, warn
 from hpcdl.launch.allocation import Slice
 from hpcdl.launch.policy import History, Limits, decide
 from hpcdl.launch.signals import SignalInbox, caught_signals
+from hpcdl.launch.starters.standby import Standby
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
@@ -90,9 +91,13 @@ class Packer:
     def _fill(self, slot: Slot) -> None:
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, slot.cpus)  # this thread's, and so that of all that it starts
+        with closing(Standby(slot.part.environment)) as standby:
+            self._take_runs(replace(slot.part, standby=standby))
+
+    def _take_runs(self, part: Slice) -> None:
         is_first = True
         while not self._is_closing.is_set():
-            part = replace(slot.part, deadline=_deadline())
+            part = replace(part, deadline=_deadline())
             taken = self._pool.take(part, is_first=is_first)
             if taken is Standing.IN_DOUBT:
                 self._is_closing.wait(1)

@@ -13,6 +13,7 @@ from hpcdl.base.units import parse_seconds
 from hpcdl.launch.clock import JobLimit
 from hpcdl.launch.node.gpus import count_gpus, granted_gpus
 from hpcdl.launch.placement import ALL_GPUS, Node, apportion, fit_allocation, lay_out, with_server
+from hpcdl.launch.starters.standby import Standby
 from hpcdl.rank import environment as rank
 from hpcdl.runs.record import Job
 from hpcdl.runs.request import Request, parse_gpu_indices
@@ -38,6 +39,7 @@ class Slice:
     environment: Mapping[str, str] = field(default_factory=variables.after_set_up)
     hostfile: Path | None = None  # where to list the hosts, if not in the run directory
     launcher: list[str] | None = None  # given the ticket's path, it starts every node's agent
+    standby: Standby | None = None  # has the only node's agent ready
 
     @property
     def size(self) -> int:

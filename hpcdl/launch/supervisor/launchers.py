@@ -36,6 +36,9 @@ class Launchers:
         part = self._context.slice
         hostfile = (part.hostfile or self._context.run.hostfile(part.size)).absolute()
         write_text(hostfile, "".join(f"{n.host.login}\n" * len(n.ranks) for n in part.nodes))
+        if part.standby and not self.is_mpirun and (agent := part.standby.start(ticket)):
+            self.processes.append(agent)
+            return
         launch = starters.plan_launch(self._context, ticket, hostfile)
         with held_back() if self.is_mpirun else nullcontext():
             for command in launch.commands:

@@ -1,0 +1,1 @@
+"""`hydra/launcher=hpcdl`. Hydra finds plugins only in this namespace."""
