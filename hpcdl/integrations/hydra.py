@@ -138,8 +138,9 @@ def _output_folder(
 
 def _hydra_overrides(config: DictConfig, folder: str, number: int, *, waits: bool) -> list[str]:
     callback = f"{__name__}.{KeepReturnValue.__name__}"
+    typed: Any = OmegaConf.to_container(config.hydra.overrides.hydra, resolve=False)
     return [
-        *(one for one in config.hydra.overrides.hydra if not _OF_THE_MULTIRUN.match(one)),
+        *(one for one in typed if not _OF_THE_MULTIRUN.match(one)),
         "hydra.mode=RUN",
         f"hydra.run.dir={QuotedString(folder, Quote.single).with_quotes()}",
         f"hydra.job.num={number}",

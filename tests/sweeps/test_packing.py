@@ -51,7 +51,7 @@ def test_an_allocation_holds_the_resources_of_all_its_runs():
             {
                 "gpus": 1,
                 "runs_per_gpu": 2,
-                "site": "scheduler: lsf\ngpus: {request: '-gpu num={count}:mode=exclusive_process'}",
+                "site": "scheduler: lsf\ngpus: {request: '-gpu {count}:mode=exclusive_process'}",
             },
             "cannot share",
         ),
