@@ -23,6 +23,12 @@ def dry_run(request: Request) -> str:
     if problem := checks.local_shortfall(first) or preflight.trainer_shortfall(first):
         warn(problem)
     preflight.note_skipped_checks(first)
+    if not first.is_builtin:
+        from hpcdl.queueing.import_check import check_imports
+
+        check_imports(prepared.jobs, only_warns=True)  # it may be meant for another machine
+    if first.request.trial:
+        note("The script is the real job's. Only `submit` queues the trial before it.")
     written = jobs
     if first.request.pack and folder not in jobs:  # the script is that of its first packer
         from hpcdl.queueing.pack_plan import allocations_for, announce_packers, packer_for

@@ -1,5 +1,6 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from hpcdl.queueing.prepare import announce
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.script import render_script
 from hpcdl.queueing.submit import check_can_queue, verify, waited_for
+from hpcdl.queueing.training import with_solver_keys
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.packs import job_owners
@@ -29,25 +31,27 @@ from hpcdl.runs.submissions import Submission, read_submission
 from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.commands import SchedulerError, persistently
 from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.variables import python_choice
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
 _SETTLED = {
-    *("command", "solver", "overrides", "weights", "snapshot", "global_batch", "parallel", "keep"),
+    *("command", "solver", "weights", "snapshot", "global_batch", "parallel", "keep"),
     *("stage_data", "engine", "ranks", "name", "run_dir", "scheduler", "site", "stage", "sweep"),
     *("after", "after_any", "points", "samples", "seed", "pack"),
 }
 
 
 def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
-    """`changes` are fields of the request. The frozen plan, and so the global batch, stay."""
+    """`changes` are fields of the request. The frozen nets, data and global batch stay."""
     check_changes(changes)
     idle = require_idle(run)
     if idle.state == "pruned":
         raise InputError(f"{run.path} was pruned. `hpcdl submit --like` it, to run it to its end.")
-    if idle.state == "completed":
+    is_unfinished = idle.state != "completed"
+    if not (is_unfinished or changes.get("overrides")):
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
     job = resumed_job(run, changes)
-    _queue_again(run, job, changes, idle.facts.submission)
+    _queue_again(run, job, changes, idle.facts.submission, is_unfinished=is_unfinished)
 
 
 def check_changes(changes: Mapping[str, Any]) -> None:
@@ -58,6 +62,9 @@ def check_changes(changes: Mapping[str, Any]) -> None:
 
 def resumed_job(run: RunDir, changes: Mapping[str, Any]) -> Job:
     job = _with_living_python(read_job(run))
+    if overrides := changes.get("overrides"):
+        job = with_solver_keys(job, run, overrides)
+        changes = {**changes, "overrides": job.request.overrides}
     if changes.get("gpus"):
         changes = {"cpu": False, "gpu": None, "ranks_per_node": None, **changes}
     elif changes.get("cpu"):
@@ -69,11 +76,17 @@ def resumed_job(run: RunDir, changes: Mapping[str, Any]) -> Job:
 def check_resumed(job: Job) -> None:
     _require_folder(job)
     if not job.is_builtin:
-        checks.check_command(replace(job.request, command=job.command), Path(job.cwd))
+        request = replace(job.request, command=job.command, env=job.python_choice | job.request.env)
+        checks.check_command(request, Path(job.cwd))
 
 
 def _queue_again(
-    run: RunDir, job: Job, changes: Mapping[str, Any], previous: Submission | None
+    run: RunDir,
+    job: Job,
+    changes: Mapping[str, Any],
+    previous: Submission | None,
+    *,
+    is_unfinished: bool,
 ) -> None:
     check_resumed(job)
     if changes and job.engine == "horovod" and job.resources.gpus:  # which it may not drive
@@ -85,7 +98,7 @@ def _queue_again(
     script = _script(job, run)
     verify(job, script)
     waits = spares.other_waits(job, partial(waited_for, run=run))
-    job_id = hand_over(run, {run: job}, script, previous=previous, continues=True)
+    job_id = hand_over(run, {run: job}, script, previous=previous, continues=is_unfinished)
     spares.queue_spares(run, {run: job}, job_id, waits)
 
 
@@ -149,6 +162,10 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
 
 def _with_living_python(job: Job) -> Job:
     """An upgrade may have replaced the environment that the run was submitted from."""
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if not os.path.exists(folder := job.python_choice.get(name, "/")):
+            warn(f"the environment {folder} is gone, so the run goes on with this shell's Python.")
+            job = replace(job, python_choice=python_choice())
     if Path(job.python).exists():
         return job
     note(f"{job.python} is gone, so the run goes on with {sys.executable}.")

@@ -36,6 +36,7 @@ _REQUIREMENT = re.compile(r""" -R +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 class Lsf(Scheduler):
     name = "lsf"
+    task_launchers = ("jsrun", "blaunch")
     title = "LSF"
     submit_program = "bsub"
     directive_prefix = "#BSUB"
@@ -106,6 +107,10 @@ class Lsf(Scheduler):
         history = re.sub(r"\n {8,}", "", call(["bhist", "-l", job_id]).stdout)  # wraps mid-word
         reasons = re.findall(r"TERM_\w+[^;\n]*", history)
         return str(reasons[-1]) if reasons else ""
+
+    def expected_start(self, job_id: str) -> float | None:
+        reply = call(["bjobs", "-noheader", "-o", "estimated_start_time", job_id])
+        return lsf_replies.expected_start(reply.stdout, time.time())
 
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         command, give_up = ["bkill", *["-r"] * force], time.monotonic() + _RETURN_SECONDS

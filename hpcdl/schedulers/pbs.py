@@ -37,6 +37,7 @@ _LOOKING_SECONDS = 5.0  # a hung qstat must not hold up qdel
 
 class Pbs(Scheduler):
     name = "pbs"
+    task_launchers = ("aprun", "pbsdsh")
     title = "PBS"
     submit_program = "qsub"
     directive_prefix = "#PBS"
@@ -107,6 +108,9 @@ class Pbs(Scheduler):
         if "job_state" in job and pbs_replies.state_of(job) == "timeout":
             return "exceeded walltime"
         return job.get("comment", "")
+
+    def expected_start(self, job_id: str) -> float | None:
+        return pbs_replies.expected_start(call(["qstat", "-f", job_id]).stdout)
 
     def stuck(self, job_id: str) -> Stuck:
         return Stuck("launch", "It stays on hold. Cancel the run, then resume it.")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -53,6 +54,8 @@ class Slurm(Scheduler):
     forbidden_in_paths = '"\\%'
     hydra_launcher = "slurm"
     open_mpi_component = "slurm"
+    task_launchers = ("srun",)
+    job_variables = ("SLURM_JOB_ID", "SLURM_CPUS_PER_TASK")
     has_qos = True
     exclusive_grants_cores = True
     raising_priority_needs_rights = True
@@ -141,6 +144,12 @@ class Slurm(Scheduler):
         reply = call(["sacct", *_on(cluster), "-X", "-n", "-P", "-o", "State", "-j", number])
         return "" if reply.returncode else reply.stdout.strip()
 
+    def expected_start(self, job_id: str) -> float | None:
+        number, _, cluster = job_id.partition(";")
+        reply = call(["squeue", "-h", *_on(cluster), "-j", number, "-o", "%S"]).stdout
+        found = re.search(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", reply)  # else N/A
+        return time.mktime(time.strptime(found[0], "%Y-%m-%dT%H:%M:%S")) if found else None
+
     def cancel(self, job_ids: Sequence[str], *, force: bool = False) -> None:
         for cluster, numbers in _by_cluster(job_ids).items():
             command = ["scancel", *_on(cluster), *numbers]
@@ -212,6 +221,12 @@ class Slurm(Scheduler):
             for n in remote
         ]
 
+    def entering(self, host: str, job: Mapping[str, str], *, terminal: bool) -> RemoteStart:
+        step = ["srun", f"--jobid={job['SLURM_JOB_ID']}", "--overlap", f"--nodelist={host}"]
+        step += ["--nodes=1", "--ntasks=1", "--export=ALL", "--mpi=none", "--quiet"]
+        step += [f"--cpus-per-task={cpus}" for cpus in [job.get("SLURM_CPUS_PER_TASK")] if cpus]
+        return RemoteStart(step + ["--pty"] * terminal, "0")
+
     def discover(self) -> dict[str, Any]:
         if "SBATCH_CLUSTERS" in os.environ or "SLURM_CLUSTERS" in os.environ:
             return {}  # jobs go to a cluster that scontrol does not describe
@@ -262,8 +277,8 @@ def _on(cluster: str) -> list[str]:
     return ["-M", cluster] if cluster else []
 
 
-def _seconds(time: str) -> int:
-    parts = reversed(re.split("[-:]", time))
+def _seconds(clock: str) -> int:
+    parts = reversed(re.split("[-:]", clock))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
