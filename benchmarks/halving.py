@@ -1,6 +1,6 @@
 """One seeded LeNet search, in full and with --halving: the steps saved, and what they cost.
 
-    python benchmarks/halving.py [--runs 27] [--steps 270] [--seed 0]
+python benchmarks/halving.py [--runs 27] [--steps 270] [--seed 0]
 """
 
 import argparse

@@ -17,6 +17,7 @@ from hpcdl.base.log import warn
 from hpcdl.base.timers import timers
 from hpcdl.base.units import parse_seconds
 from hpcdl.launch.allocation import Slice
+from hpcdl.launch.attempt import begin_attempt
 from hpcdl.launch.supervisor.stopping import RECORD_SECONDS
 from hpcdl.monitor.lifecycle import BEAT_SECONDS, Phase
 from hpcdl.monitor.status import Status, recorded_status, statuses
@@ -41,7 +42,7 @@ class Standing(Enum):
 class Pool:
     def __init__(self, packer: RunDir, attempt: int, request: Request) -> None:
         self._sweep, self._request = packer.path.parent.parent, request
-        self._own = int(packer.path.name), attempt
+        self.own = int(packer.path.name), attempt
         self._unfinished = deque(catalog.runs_in(self._sweep))
         self._durations: deque[float] = deque(maxlen=_DURATIONS_KEPT)
         self._began: dict[RunDir, float] = {}
@@ -87,19 +88,25 @@ class Pool:
             self._durations.append(status.end.ended_at - status.lease.started_at)
         if status.phase is not Phase.UNSURE or not status.facts.is_packed or status.facts.damage:
             return Standing.OVER, status
-        if status.end or not status.lease:
+        if not status.lease or (status.end and not status.end.restarted):
             return Standing.FREE, status
-        if status.lease.packer == self._own:
-            return Standing.HELD, status
-        if not self._has_ended(status.lease, may_ask=status.facts.silent_seconds >= timers().lease):
-            is_quiet = BEAT_SECONDS <= status.facts.silent_seconds < timers().lease
-            return Standing.IN_DOUBT if is_quiet else Standing.HELD, status
-        if status.facts.silent_seconds >= timers().lease and (end := status.facts.vanished):
+        return self._of_a_taken_run(status, status.lease), status
+
+    def _of_a_taken_run(self, status: Status, lease: leases.Lease) -> Standing:
+        if lease.packer == self.own:
+            return Standing.HELD
+        is_silent = status.facts.silent_seconds >= timers().lease
+        if not self._has_ended(lease, may_ask=is_silent):
+            is_quiet = status.facts.silent_seconds >= BEAT_SECONDS and not is_silent
+            return Standing.IN_DOUBT if is_quiet else Standing.HELD
+        if status.end:  # its packer died before it could restart it
+            return Standing.FREE
+        if is_silent and (end := status.facts.vanished):
             try:
                 record_end(status.run, replace(end, continued=self.may_try_again(status)))
             except HpcdlError:  # the disk is full, so it cannot be taken either
-                return Standing.OVER, status
-        return Standing.IN_DOUBT, status
+                return Standing.OVER
+        return Standing.IN_DOUBT
 
     def may_try_again(self, status: Status) -> bool:
         first = status.facts.submission.counted_from if status.facts.submission else 1
@@ -133,14 +140,7 @@ class Pool:
 
     def _lease(self, status: Status, part: Slice) -> leases.Lease | None:
         try:
-            return leases.take_lease(
-                status.run,
-                deadline=part.deadline,
-                hosts=(part.hosts[0].name,),
-                ranks=part.size,
-                packer=self._own,
-                attempt=status.attempts + 1,
-            )
+            return begin_attempt(status.run, part, status.attempts + 1)
         except InputError:  # another packer was quicker
             return None
         except HpcdlError as error:

@@ -26,6 +26,8 @@ from hpcdl.launch.allocation import Slice
 from hpcdl.launch.policy import History, Limits, decide
 from hpcdl.launch.signals import SignalInbox, caught_signals
 from hpcdl.launch.starters.standby import Standby
+from hpcdl.launch.supervisor.rank_start import with_data
+from hpcdl.launch.supervisor.stopping import MOST_REQUEUE_SECONDS, RECORD_SECONDS
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.lifecycle import Phase
 from hpcdl.monitor.status import recorded_status, statuses
@@ -34,12 +36,12 @@ from hpcdl.rank import environment as rank
 from hpcdl.runs import catalog
 from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
-from hpcdl.runs.leases import Lease, attempts_started
+from hpcdl.runs.leases import Lease, attempts_started, newest_lease
 from hpcdl.runs.packs import is_packed, packers_in
 from hpcdl.runs.record import Job, read_job
 from hpcdl.runs.snapshots import newest_iteration
 
-RESERVE_SECONDS = 3.0  # of the walltime: the runs end first, and then the packer
+_LEAD_SECONDS = 2.0  # the runs end this long before the packer has to
 _TICK_SECONDS = 0.1
 _OVERDUE_TICKS = 18  # in which the deadline is moved, if the job has only been suspended
 _SIGNAL_SECONDS = 1.0  # a scheduler's signal may reach a run's ranks this long before us
@@ -49,6 +51,7 @@ class Packer:
     def __init__(self, run: RunDir) -> None:
         self._run, self._job = run, read_job(run)
         self._sweep = run.path.parent.parent
+        self._began_at = lease.started_at if (lease := newest_lease(run)) else time.time()
         self._pool = Pool(run, rank.attempt(), self._job.request)
         self._is_closing = threading.Event()  # no more runs are started
         self._is_ending = threading.Event()  # and those that are running are stopped
@@ -70,7 +73,9 @@ class Packer:
             select.select([signals], [], [], _TICK_SECONDS)
             for number in signals.take():
                 self._pass_on(number)
-            overdue = overdue + 1 if time.time() > (_deadline(fresh=overdue > 0) or math.inf) else 0
+            overdue = (
+                overdue + 1 if time.time() > (self._deadline(fresh=overdue > 0) or math.inf) else 0
+            )
             if overdue > _OVERDUE_TICKS:  # the limit has been lowered under the runs
                 return EXIT_CONTINUE
         standings = self._pool.standings()
@@ -79,6 +84,14 @@ class Packer:
         if Standing.HELD not in standings:
             self._dismiss_the_waiting()
         return 0
+
+    def _deadline(self, *, fresh: bool = False) -> float | None:
+        """The runs'. Our supervisor keeps an eighth of its grace for going back in the queue."""
+        if (deadline := rank.deadline(fresh=fresh)) is None:
+            return None
+        grace = self._job.request.grace or (deadline - self._began_at) / 4
+        kept = min(max(RECORD_SECONDS, grace / 8), MOST_REQUEUE_SECONDS)
+        return deadline - kept - _LEAD_SECONDS
 
     def _any_member(self) -> Job | None:
         """One that is still to be done: a resumed run may ask for more than the first did."""
@@ -92,12 +105,12 @@ class Packer:
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, slot.cpus)  # this thread's, and so that of all that it starts
         with closing(Standby(slot.part.environment)) as standby:
-            self._take_runs(replace(slot.part, standby=standby))
+            self._take_runs(replace(slot.part, standby=standby, packer=self._pool.own))
 
     def _take_runs(self, part: Slice) -> None:
         is_first = True
         while not self._is_closing.is_set():
-            part = replace(part, deadline=_deadline())
+            part = replace(part, deadline=self._deadline())
             taken = self._pool.take(part, is_first=is_first)
             if taken is Standing.IN_DOUBT:
                 self._is_closing.wait(1)
@@ -130,7 +143,9 @@ class Packer:
 
     def _attempt(self, run: RunDir, job: Job, part: Slice, lease: Lease) -> AttemptEnd:
         # The packer's own job has done these for the node.
-        job = structs.replace(job, request=structs.replace(job.request, before=None, archive=None))
+        request = structs.replace(job.request, before=None, archive=None, data=[])
+        command = with_data(job.command, job.request.data, part.environment)
+        job = structs.replace(job, request=request, command=command)
         with closing(SignalInbox()) as inbox:
             with self._lock:
                 self._listeners[inbox] = job
@@ -171,11 +186,6 @@ def _tell(inbox: SignalInbox, job: Job, number: int) -> None:
     """A warning would kill a command that does not expect one, and it may yet finish."""
     if number != signal.SIGUSR1 or job.is_resumable:
         inbox.deliver(number)
-
-
-def _deadline(*, fresh: bool = False) -> float | None:
-    deadline = rank.deadline(fresh=fresh)
-    return deadline and deadline - RESERVE_SECONDS
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from hpcdl.cli.tables import print_columns
 
 
 @click.command("best")
-@options.runs
+@options.runs_or_newest
 @click.option("--metric", metavar="NAME", help="Any logged one. Default: the sweep's, or a test's.")
 @click.option("--goal", metavar="min|max", help="Default: the sweep's, or as the name suggests.")
 @click.option("--top", type=options.POSITIVE, metavar="N", help="Only the best N.")
@@ -31,6 +31,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Rank a sweep's runs by a metric, the best first.
+
+    With no RUN, it takes the newest sweep or run here.
 
     \b
     Example:

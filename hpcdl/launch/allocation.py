@@ -40,6 +40,7 @@ class Slice:
     hostfile: Path | None = None  # where to list the hosts, if not in the run directory
     launcher: list[str] | None = None  # given the ticket's path, it starts every node's agent
     standby: Standby | None = None  # has the only node's agent ready
+    packer: tuple[int, int] | None = None  # for the lease, where this is a slot of one
 
     @property
     def size(self) -> int:

@@ -25,10 +25,17 @@ from hpcdl.runs.record import Job
 from hpcdl.runs.snapshots import newest_iteration
 
 
-def begin_attempt(run: RunDir, part: Slice) -> leases.Lease:
+def begin_attempt(run: RunDir, part: Slice, attempt: int | None = None) -> leases.Lease:
     """Take the run directory. Raises InputError if another job is writing there."""
     hosts = tuple(dict.fromkeys(host.name for host in part.hosts))
-    return leases.take_lease(run, deadline=part.deadline, hosts=hosts, ranks=part.size)
+    return leases.take_lease(
+        run,
+        deadline=part.deadline,
+        hosts=hosts,
+        ranks=part.size,
+        packer=part.packer,
+        attempt=attempt,
+    )
 
 
 def run_attempt(

@@ -48,13 +48,13 @@ def job_variables(context: Context) -> dict[str, str]:
         defaults |= _OFFLINE
     if part.hide_gpus and part.size > 1:  # else accelerate leaves each rank in a world of one
         defaults["ACCELERATE_USE_CPU"] = "true"
-    if job.request.requeue:
+    if job.request.requeue and not job.is_packer:  # whose runs inherit all that it is given
         variables[rank_variables.REQUEUE] = "1"
     if job.is_trial:
         variables["HPCDL_TRIAL"] = "1"
     if job.staged:
         variables[STAGED] = "\n".join(path for pair in job.staged.items() for path in pair)
-    if job.is_builtin:
+    if job.is_builtin and not job.is_packer:
         defaults |= _tuning()
         variables |= reach.for_own_ranks(part.environment)
     variables |= {name: part.environment.get(name, value) for name, value in defaults.items()}

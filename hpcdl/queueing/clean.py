@@ -17,6 +17,7 @@ from hpcdl.monitor.status import Status, recorded_status, statuses
 from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json
+from hpcdl.runs.packs import packers_in
 
 _RECORDS = ("run.json", "sweep.json")
 
@@ -144,7 +145,8 @@ def _not_ours(folder: Path, members: Sequence[RunDir]) -> str | None:
 
 def _survey(folder: Path, members: Sequence[RunDir]) -> tuple[int, str | None]:
     """Its size, with no link followed, and what is in it that is not its own."""
-    own = {os.path.realpath(path) for path in (folder, *(run.path for run in members))}
+    runs = [*members, *packers_in(folder)]
+    own = {os.path.realpath(path) for path in (folder, *(run.path for run in runs))}
     size, stranger, device = 0, None, folder.stat().st_dev
     for top, folders, files in os.walk(folder.resolve()):
         if "run.json" in files and top not in own and RunDir(Path(top)).logs.is_dir():

@@ -31,7 +31,10 @@ _DISPLACED = {
 }
 ASSIGNMENTS = ("overrides", "data")  # lists of NAME=VALUE, in which each name stands alone
 _OF_ONE_SUBMISSION = ("run_dir", "after", "after_any")
-_OF_A_WHOLE_SWEEP = ("throttle", "points", "pack", "samples", "seed", "halving")
+_OF_A_WHOLE_SWEEP = (
+    *("throttle", "points", "samples", "seed", "pack", "runs_per_gpu", "run_time"),
+    *("halving", "first_rung"),
+)
 
 
 def overlaid(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> Fields:

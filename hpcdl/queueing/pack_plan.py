@@ -62,6 +62,7 @@ def packer_for(member: Job, runs: int) -> Job:
         request=replace(total, ranks_per_node=1, cores=resources.cores or total.cores),
         resources=replace(resources, ranks_per_node=1),
         training=None,
+        is_packer=True,
         sweep={},
     )
 

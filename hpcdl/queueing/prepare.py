@@ -17,7 +17,7 @@ from hpcdl.queueing.preflight import OWN_PYTHON, can_compute_here
 from hpcdl.queueing.resources import resolve_resources
 from hpcdl.queueing.stage import Stage, git_state, plan_stage
 from hpcdl.queueing.sweep import Variant, variants_of
-from hpcdl.queueing.training import plan_for, solver_asks_for_gpu
+from hpcdl.queueing.training import check_halving, plan_for, solver_asks_for_gpu
 from hpcdl.runs.catalog import find_all
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.packs import packers_of
@@ -154,6 +154,8 @@ def _job(request: Request, site: Site, name: str, cwd: Path, *, is_first: bool) 
     if request.solver:
         run = RunDir(Path(request.run_dir)) if request.run_dir else None
         training = plan_for(request, resources.ranks, run, quiet=not is_first)
+        if request.halving and is_first:
+            check_halving(training, request)
     elif is_first:
         checks.check_command(request, cwd)
     return Job(

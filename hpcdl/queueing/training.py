@@ -62,6 +62,31 @@ def with_solver_keys(job: Job, run: RunDir, overrides: Sequence[str]) -> Job:
     return replace(job, request=request, training=plan)
 
 
+def check_halving(plan: TrainingPlan, request: Request) -> None:
+    """A run can be judged only at its tests, by one of their outputs, or by its training."""
+    from hpcdl.config.caffe.net import describe
+    from hpcdl.monitor.ranking import Metric, matching
+
+    nets = [("train", plan.train.net), *(("test", test.net) for test in plan.tests[:1])]
+    if any(net.factory for _, net in nets):
+        return
+    logged = {Metric("train", "loss")}
+    for phase, net in nets:
+        layers = describe(net).layers
+        used = {name for layer in layers for name in layer.bottoms}
+        logged |= {Metric(phase, top) for one in layers for top in one.tops if top not in used}
+    if not (metric := matching(request.metric or "", logged)):
+        raise InputError(
+            f"--halving cannot go by {request.metric!r}, which this net does not give. "
+            f"Choose --metric from: {', '.join(sorted(map(str, logged)))}."
+        )
+    key = "test_interval" if metric.phase == "test" else "display"
+    every, first = getattr(plan.solver, key), request.first_rung or plan.solver.max_iter // 9
+    if not every or every > first > 0:
+        fix = f"--set {key}={first or 'N'} lets it stop runs {'sooner' if every else 'at all'}"
+        warn(f"--halving judges a run only when it logs {metric}. {fix}.")
+
+
 def solver_asks_for_gpu(request: Request) -> bool:
     """Whether solver_mode says GPU, and no flag says otherwise."""
     if not request.solver or request.cpu or request.gpu or request.gpu_type:

@@ -67,6 +67,7 @@ class Job(Struct, kw_only=True):
     sweep: dict[str, str] = {}
     git: GitState | None = None
     staged: dict[str, str] = {}  # each --stage path, and its frozen copy
+    is_packer: bool = False  # its one rank starts a sweep's runs
     is_trial: bool = False
     python: str = sys.executable
     python_choice: dict[str, str] = {}  # PATH and the like, in the shell that submitted it
@@ -92,7 +93,8 @@ class Job(Struct, kw_only=True):
         """Whether the ranks are hpcdl's own, whose libraries and allocator we may choose."""
         words = self.command
         module = words[2] if words[1:2] == ["-m"] and len(words) > 2 else Path(words[0]).name
-        return module.partition(".")[0] == "hpcdl" and not module.endswith((".py", ".sh"))
+        is_ours = module.partition(".")[0] == "hpcdl" and not module.endswith((".py", ".sh"))
+        return is_ours or self.is_packer
 
 
 def read_job(run: RunDir) -> Job:

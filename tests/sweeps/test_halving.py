@@ -77,3 +77,11 @@ def test_a_pruned_run_is_no_failure_and_blocks_nothing(packing):
     assert api.why("sweep").cause == "completed"
     with pytest.raises(api.InputError, match="nothing to resume"):
         api.resume_sweep("sweep")
+
+
+def test_a_solver_that_could_not_be_judged_is_found_before_the_queue(capsys):
+    fields = {"solver": "lenet_solver.yaml", "sweep": ["base_lr=1,2"], "engine": "torch"}
+    with pytest.raises(api.InputError, match="test/accuracy"):
+        prepare(Request(**fields, halving=True, metric="f1"))
+    prepare(Request(**fields, halving=True, metric="accuracy"))
+    assert "--set test_interval=111" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from hpcdl import InputError, Request, api
 from hpcdl.runs import leases
 from hpcdl.runs.attempts import AttemptEnd, record_end
 from hpcdl.runs.directory import RunDir
-from tests.jobs.helpers import directives, ends
+from tests.jobs.helpers import directives, ends, log
 from tests.support import eventually, hpcdl, hpcdl_json
 from tests.sweeps.helpers import WORK, noted, once_each, remove, states, sweep_of, touch
 
@@ -203,3 +203,36 @@ def test_a_suspended_allocation_keeps_its_runs_and_a_needless_one_leaves_the_que
     hpcdl("wait", "sweep")
     eventually(lambda: not slurm.queued())
     assert noted("started") == noted("ended") == once_each(3)
+
+
+@pytest.mark.slow
+def test_runs_share_staged_data_restart_in_place_and_inherit_nothing_of_their_packers():
+    Path("words").write_text("staged")
+    script = (
+        '[ $HPCDL_ATTEMPT = 2 ] || kill -9 $$; cat $1; echo " $0 $HPCDL_REQUEUE$MALLOC_MMAP_MAX_"'
+    )
+    flags = ["--pack", 2, "--data", "words=words", "--restarts", 1, "--wait"]
+    hpcdl(*sweep_of(2), *flags, "--", "sh", "-c", script, "{n}", "{words}")
+    assert [api.logs(f"sweep/{n}", rank=0) for n in (1, 2)] == ["staged 1 \n", "staged 2 \n"]
+    assert log("sweep/packs/1").count("--data words: copying") == 1 and "--data" not in log(
+        "sweep/1"
+    )
+    assert lease_of("sweep/2").packer == (1, 1)
+    api.wait("sweep/packs/1")
+    hpcdl("clean", "sweep", "--yes")
+    assert not Path("sweep").exists()
+
+
+@pytest.mark.slow
+def test_a_warning_reaches_only_runs_that_expect_one_and_a_killed_packer_starts_again():
+    touch("hold")
+    hpcdl(*sweep_of(3), "--pack", 1, "--", *WORK)
+    eventually(lambda: noted("started"))
+    os.kill(lease_of("sweep/1").pid, signal.SIGKILL)
+    eventually(lambda: noted("started") == {1: 2})
+    os.kill(lease_of("sweep/packs/1").pid, signal.SIGUSR1)
+    eventually(lambda: "sending the ranks SIGUSR1" in log("sweep/packs/1"))
+    remove("hold")
+    hpcdl("wait", "sweep")
+    assert noted("started") == {1: 2, 2: 1, 3: 1} and noted("ended") == once_each(3)
+    assert lease_of("sweep/3").packer == (1, 3)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -145,13 +146,7 @@ class RankStart:
         self.ranks_started, self._observer.entrances = True, entrances
 
     def _with_data(self, command: list[str], node: NodePrepared) -> list[str]:
-        if not (names := "|".join(parse_data(self._job.request.data))):
-            return command
-        field = re.compile(rf"(?<![${{])\{{({names})\}}")
-        return [
-            field.sub(lambda name: node.environment[DATA + name[1].upper()], word)
-            for word in command
-        ]
+        return with_data(command, self._job.request.data, node.environment)
 
     def _entrance(self, group: int, variables: dict[str, str], container: list[str]) -> Entrance:
         part, host = self._slice, self._slice.hosts[group]
@@ -195,6 +190,13 @@ class RankStart:
         # Without --no-eval the container's start-up shell expands $(...) in variables.
         options = ["--no-eval", *node.container_flags, *binds, "--pwd", cwd]
         return [runtime, "exec", *options, image, "/bin/sh", "-c", _WITH_SITE, str(SITE)]
+
+
+def with_data(command: list[str], data: list[str], variables: Mapping[str, str]) -> list[str]:
+    if not (names := "|".join(parse_data(data))):
+        return command
+    field = re.compile(rf"(?<![${{])\{{({names})\}}")
+    return [field.sub(lambda name: variables[DATA + name[1].upper()], word) for word in command]
 
 
 def _with_local_rank(command: list[str], variables: dict[str, str]) -> list[str]:
