@@ -102,8 +102,10 @@ class Pool:
         if status.end:  # its packer died before it could restart it
             return Standing.FREE
         if is_silent and (end := status.facts.vanished):
+            end = replace(end, continued=self.may_try_again(status))
             try:
-                record_end(status.run, replace(end, continued=self.may_try_again(status)))
+                if record_end(status.run, end) and end.continued:
+                    return Standing.FREE
             except HpcdlError:  # the disk is full, so it cannot be taken either
                 return Standing.OVER
         return Standing.IN_DOUBT

@@ -20,7 +20,6 @@ MAX_ALLOCATIONS = 100
 _PACKER = ["-m", "hpcdl.api.packer"]
 # As in the job script: the set-up's libraries are for the runs, and not for hpcdl's own Python.
 _KEEPING_LIBRARIES = f'export {RANKS_LIBRARIES}="${{{LIBRARIES}-}}"; exec "$@"'
-_RESTARTS = 3  # of a packer that is killed while its allocation lives
 _OF_THE_RUNS = ("solver", "weights", "snapshot", "container", "signal", "trial", "metric", "goal")
 
 
@@ -39,7 +38,7 @@ def packer_for(member: Job, runs: int) -> Job:
         env={name: text for name, text in request.env.items() if "HPCDL_SWEEP_" not in name},
         pack=slots,
         requeue=True,
-        restarts=_RESTARTS,
+        restarts=1,  # if it is killed while its allocation lives
         ranks_per_node=slots * each.ranks_per_node,
         cores=request.cores and slots * request.cores,
         gpus=each.gpus * math.ceil(slots / (request.runs_per_gpu or 1)) or request.gpus,

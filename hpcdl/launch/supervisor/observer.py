@@ -85,6 +85,8 @@ class Observer:
             is_last = self._is_over.wait(2 * PAUSE_SECONDS)
             if self._context.job.training:  # it has snapshots, and stops at a NaN by itself
                 return
+            if self._context.job.is_packer:  # each of its runs is observed
+                return
             with suppress(HpcdlError, OSError):
                 if is_last and self._looks_at_files:
                     stored = self.usage.stored_mib
