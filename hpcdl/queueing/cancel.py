@@ -27,7 +27,10 @@ def cancel(runs: Sequence[RunDir]) -> list[Status]:
     found = [status for status in _best_known(runs) if not _has_ended_by_itself(status)]
     alive = [status for status in found if status.may_be_alive]
     # First, so that the job does not requeue itself.
-    unmarked = [status for status in alive if not _mark(status, is_accepted=status.facts.is_packed)]
+    waiting_first = sorted(alive, key=lambda status: status.phase is Phase.RUNNING)  # free no slot
+    unmarked = [
+        status for status in waiting_first if not _mark(status, is_accepted=status.facts.is_packed)
+    ]
     by_scheduler = defaultdict(list)
     for status in (status for status in found if not status.facts.is_packed):
         by_scheduler[status.scheduler].append(status)
@@ -81,7 +84,8 @@ def _has_ended_by_itself(status: Status) -> bool:
 def _mark(status: Status, *, is_accepted: bool) -> bool:
     earlier = status.facts.cancellation
     was_alive = status.phase is not Phase.UNSURE or bool(earlier and earlier.was_alive)
-    return mark_cancelled(status.run, Cancellation(was_alive=was_alive, is_accepted=is_accepted))
+    mark = Cancellation(was_alive=was_alive, is_accepted=is_accepted)
+    return mark_cancelled(status.run, mark, synced=not status.facts.is_packed)  # there are many
 
 
 def _cancel_jobs(name: str, found: list[Status]) -> None:

@@ -123,10 +123,12 @@ def begin_submission(
     return new
 
 
-def mark_cancelled(run: RunDir, cancellation: Cancellation | None = None) -> bool:
+def mark_cancelled(
+    run: RunDir, cancellation: Cancellation | None = None, *, synced: bool = True
+) -> bool:
     """False if not even an empty file, which takes no space, can be made."""
     with suppress(HpcdlError):
-        write_json(run.cancellation_file, asdict(cancellation or Cancellation()))
+        write_json(run.cancellation_file, asdict(cancellation or Cancellation()), synced=synced)
         return True
     with suppress(OSError):
         run.cancellation_file.touch()
