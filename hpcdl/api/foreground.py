@@ -86,6 +86,7 @@ def _with_device(request: Request) -> Request:
 
 def _refuse_queue_fields(request: Request) -> None:
     """These are carried out by a job script, and a run here has none."""
-    for name in ("modules", "conda", "venv", "stage", "sweep", "after", "trial"):
+    waits = ("after", "after_any", "trial")
+    for name in ("modules", "conda", "venv", "stage", "sweep", "points", *waits):
         if getattr(request, name):
             raise InputError(f"{name} works only in a queued job. Leave it out, or call submit.")

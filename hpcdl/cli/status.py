@@ -38,7 +38,7 @@ def command(
       hpcdl status --state failed --name lenet
       hpcdl status lenet --json
     """
-    from hpcdl.monitor import overview
+    from hpcdl.monitor import overview, sweeps
     from hpcdl.monitor.progress import facts, progress_of
 
     known = api.status_all(runs or None)
@@ -56,6 +56,8 @@ def command(
     elif found:
         shown = found if runs else overview.newest_first(found)
         _print_table(shown if runs or show_all or is_filtered else overview.current(shown), found)
+        if runs and sweeps.sweep_of(found):
+            print("", *sweeps.summary_lines(found), sep="\n")
     else:
         note("No run matches." if known else "There are no runs yet. `hpcdl submit` starts one.")
 
