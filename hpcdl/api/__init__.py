@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from hpcdl.api.jobs import JobHandle as JobHandle
     from hpcdl.api.jobs import cancel as cancel
     from hpcdl.api.jobs import cancel_all as cancel_all
+    from hpcdl.api.jobs import clean as clean
+    from hpcdl.api.jobs import fetch as fetch
     from hpcdl.api.jobs import logs as logs
+    from hpcdl.api.jobs import request_like as request_like
     from hpcdl.api.jobs import resume as resume
     from hpcdl.api.jobs import status as status
     from hpcdl.api.jobs import status_all as status_all
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
 # Loaded on first use: most programs need no torch, and every command must start quickly.
 _MODULES = {
     "api.jobs": "JobHandle submit submit_sweep resume status status_all wait wait_all "
-    "logs stream_logs why cancel cancel_all",
+    "logs stream_logs why cancel cancel_all request_like clean fetch",
     "api.foreground": "run train",
     "api.measuring": "time test features",
     "api.nets": "Layer load_net register_layer",

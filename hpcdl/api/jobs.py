@@ -1,7 +1,9 @@
 """Queueing runs, and following them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from hpcdl.runs.directory import RunDir
 if TYPE_CHECKING:  # `status` is run often, and must load none of the rest
     from hpcdl.monitor.explanations import Explanation
     from hpcdl.queueing.clean import Cleaning
+    from hpcdl.runs.origin import Origin
     from hpcdl.runs.request import Request
 
 RunName = Status | RunDir | str | os.PathLike[str]
@@ -51,12 +54,19 @@ def submit(request: "Request") -> JobHandle:
 
 
 def submit_sweep(request: "Request") -> Sequence[JobHandle]:
-    from hpcdl.queueing import submit
-    from hpcdl.runs.origin import Origin, write_origin
+    from hpcdl.runs.origin import Origin
 
-    folder, runs = submit.submit(request)
-    write_origin(folder, Origin(folder=str(working_folder()), request=request))
-    return [_just_queued(run) for run in runs]
+    return submit_from(Origin(folder=str(working_folder()), request=request))[1]
+
+
+def submit_from(origin: "Origin") -> tuple[Path, Sequence[JobHandle]]:
+    """Returns the folder of the run or the sweep too."""
+    from hpcdl.queueing import submit
+    from hpcdl.runs.origin import write_origin
+
+    folder, runs = submit.submit(origin.request)
+    write_origin(folder, origin)
+    return folder.path, [just_queued(run) for run in runs]
 
 
 def request_like(run: RunName, **changes: Any) -> "Request":
@@ -67,17 +77,12 @@ def request_like(run: RunName, **changes: Any) -> "Request":
     return Request(**overlaid(fields_like(_word(run)), changes))
 
 
-def newest_run() -> Path:
-    """The folder of the newest run or sweep that was submitted in the working folder."""
-    return catalog.newest_here()
-
-
 def resume(run: RunName, **changes: Any) -> JobHandle:
     """Queue a stopped or failed run again. `changes` are fields of its request."""
     from hpcdl.queueing import resume
 
     resume.resume(found := _find(run), changes)
-    return _just_queued(found)
+    return just_queued(found)
 
 
 def status(run: RunName) -> JobHandle:
@@ -137,9 +142,17 @@ def stream_logs(run: RunName, *, rank: int | None = None, follow: bool = False) 
 
 
 def why(run: RunName) -> "Explanation":
+    """Of a sweep: how many runs are in each state, and the reason of the first unfinished one."""
     from hpcdl.monitor.why import explain
 
-    return explain(status(run))
+    if len(found := status_all([run])) == 1:
+        return explain(found[0])
+    first = min(found, key=lambda one: (one.state == "completed", one.may_be_alive))
+    counts = Counter(one.state for one in found)
+    tally = ", ".join(f"{count} {state}" for state, count in counts.items())
+    reason = explain(first)
+    detail = "" if first.state == "completed" else f" {first.name}: {reason.summary}"
+    return replace(reason, summary=f"Of the sweep's {len(found)} runs: {tally}.{detail}")
 
 
 def cancel(run: RunName) -> JobHandle:
@@ -188,7 +201,7 @@ def fetch(run: str, folder: str | os.PathLike[str] | None = None, *, remote: str
     return fetching.fetch(remote, run, None if folder is None else Path(folder))
 
 
-def _just_queued(run: RunDir) -> JobHandle:
+def just_queued(run: RunDir) -> JobHandle:
     """Without asking the scheduler, which has only just answered."""
     [handle] = _handles([recorded_status(run)])
     if handle.phase is Phase.UNSURE:

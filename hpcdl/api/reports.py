@@ -18,7 +18,7 @@ def open_dashboard(runs: Sequence[str] = (), *, port: int | None = None) -> "Das
     """Of these runs, or else of all. It listens at once, and answers after `serve()`."""
     from hpcdl.dashboard.server import Dashboard  # late: a report needs no web server
 
-    named = catalog.find_all(list(runs))
+    named = catalog.find_all(list(runs), newest=True)
     find = (lambda: [run for run in named if run.exists()]) if named else catalog.known_runs
     return Dashboard(find, port=port, selected=named)
 
@@ -35,7 +35,7 @@ def write_report(
         )
     if output and output.is_dir():
         raise InputError(f"--output {output} is a folder. Name a file.")
-    found = catalog.find_all(list(runs))
+    found = catalog.find_all(list(runs), newest=True)
     if tensorboard:
         export.write_events(found, tensorboard)
     if output:

@@ -18,6 +18,7 @@ class HpcdlError(Exception):
     """The job or the work failed. The message gives the cause and the fix."""
 
     exit_code = EXIT_FAILED
+    is_reported = False  # by another process, whose words the user has seen
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_passwords(one) if isinstance(one, str) else one for one in args))
@@ -55,7 +56,8 @@ def reported_errors() -> Iterator[None]:
 
             error = explain_import_error(error)
         if isinstance(error, HpcdlError):
-            log.error(str(error))
+            if not error.is_reported:
+                log.error(str(error))
             sys.exit(error.exit_code)
         log.error(f"{type(error).__name__}: {error} (--debug shows the traceback)")
         sys.exit(EXIT_FAILED)

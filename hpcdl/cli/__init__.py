@@ -4,6 +4,6 @@
 COMMANDS = (
     *("submit", "run", "status", "logs", "wait", "cancel", "resume", "why", "dashboard", "report"),
     *("train", "test", "time", "features", "classify", "inspect", "convert", "data"),
-    *("fetch", "clean"),
+    *("fetch", "clean", "disconnect"),
     *("init", "site", "topo", "doctor", "setup", "spark", "scale"),
 )

@@ -4,7 +4,6 @@ import atexit
 import gc
 import os
 import re
-import sys
 from importlib import import_module
 from typing import Any
 
@@ -36,6 +35,11 @@ class LazyCommands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if (host := ctx.params.get("remote")) and not ctx.resilient_parsing:
+            from hpcdl.remote import call, route  # for a program that embeds this command
+
+            if route.host_for(host, args) and route.runs_there(args):
+                ctx.exit(call.forward(host, args))
         try:
             return super().resolve_command(ctx, args)
         except click.NoSuchCommand as error:  # click suggests only among those that are loaded
@@ -75,6 +79,7 @@ def _install_completion(ctx: click.Context, _: click.Parameter, is_given: bool) 
     },
 )
 @click.version_option(__version__, message="hpcdl %(version)s")
+@click.option("--remote", metavar="HOST", help="Do it on this cluster, through ssh.")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 @click.option(
     "--install-completion",
@@ -90,7 +95,7 @@ def _install_completion(ctx: click.Context, _: click.Parameter, is_given: bool) 
     callback=_show_completion,
     help="Print the completion script for the current shell.",
 )
-def app() -> None:
+def app(remote: str | None) -> None:
     """Take a deep-learning job from a laptop to any batch cluster with one command.
 
     \b
@@ -98,6 +103,8 @@ def app() -> None:
       hpcdl init tutorial
       hpcdl submit --gpus 4 --solver lenet_solver.yaml
       hpcdl status
+
+    From a laptop, write `hpcdl --remote HOST submit ...`, or set $HPCDL_REMOTE.
     """
 
 
@@ -107,13 +114,15 @@ def build_app(only: str | None = None) -> click.Group:
 
 
 def main() -> None:
+    """What release 0.1.0's `hpcdl` script calls."""
+    from hpcdl.__main__ import main
+
+    main()
+
+
+def run(arguments: list[str], host: str | None = None) -> None:
     gc.set_threshold(50_000)  # imports make no garbage, so looking for it only slows the start
     atexit.register(gc.freeze)  # and the exit, by half a second after torch
-    arguments = sys.argv[1:]
-    ours = arguments.index("--") if "--" in arguments else len(arguments)
-    if "--debug" in arguments[:ours]:  # accepted anywhere, and passed on to the ranks
-        arguments.remove("--debug")
-        os.environ["HPCDL_DEBUG"] = "1"
     if arguments and arguments[0] in _CAFFE_COMMANDS:
         arguments = [_CAFFE_FLAG.sub(r"-\g<0>", word) for word in arguments]
     with reported_errors():
@@ -122,4 +131,4 @@ def main() -> None:
 
             completion.answer(app, instruction)
         else:
-            app(arguments, prog_name="hpcdl")
+            app([*(["--remote", host] if host else []), *arguments], prog_name="hpcdl")

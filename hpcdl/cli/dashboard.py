@@ -24,6 +24,10 @@ def command(runs: tuple[str, ...], port: int | None) -> None:
       hpcdl dashboard
       hpcdl dashboard lenet-sync lenet-async --port 9000
     """
+    if host := options.remote_host():
+        from hpcdl.remote.tunnel import show_dashboard
+
+        raise SystemExit(show_dashboard(host, runs, port))
     from hpcdl.api.reports import open_dashboard
 
     dashboard = open_dashboard(runs, port=port)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from hpcdl.base.errors import InputError
 from hpcdl.cli import options
 
 
@@ -24,6 +23,4 @@ def command(run: str, folder: Path | None) -> None:
     """
     from hpcdl.api.jobs import fetch
 
-    if not (host := options.remote_host()):
-        raise InputError("fetch copies a run from a cluster. Write `hpcdl --remote HOST fetch RUN`.")
-    print(fetch(run, folder, remote=host))
+    print(fetch(run, folder, remote=options.required_host("fetch RUN")))

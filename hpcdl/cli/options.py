@@ -65,3 +65,9 @@ POSITIVE = click.IntRange(min=1)
 def remote_host() -> str | None:
     """The ssh host that this command is for."""
     return click.get_current_context().find_root().params.get("remote") or None
+
+
+def required_host(usage: str) -> str:
+    if not (host := remote_host()):
+        raise InputError(f"name the cluster: `hpcdl --remote HOST {usage}`.")
+    return host

@@ -34,7 +34,9 @@ def read_layers(path: Path, preset: str | None, command: click.Command) -> tuple
     if preset is not None and preset not in presets:
         raise InputError(f"{path} has no preset {preset!r}. {suggest(preset, presets)}")
     layers = {
-        name: _layer(document, f"presets.{name}.", _mapping(document, f"presets.{name}", one), command)
+        name: _layer(
+            document, f"presets.{name}.", _mapping(document, f"presets.{name}", one), command
+        )
         for name, one in presets.items()
     }
     return _layer(document, "", values, command), {} if preset is None else layers[preset]

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import click
 
+from hpcdl.cli import options
+
 
 @click.group("setup")
 def command() -> None:
-    """Build optional parts for this environment.
+    """Build optional parts, or install hpcdl on a cluster.
 
     \b
     Example:
@@ -38,3 +40,20 @@ def horovod(wheel_dir: Path | None, quick: bool, rebuild: bool) -> None:
     from hpcdl.launch.horovod_trial import try_horovod
 
     print(set_up(wheel_dir or default_wheel_dir(), try_horovod, quick=quick, rebuild=rebuild))
+
+
+@command.command()
+@click.option("--python", metavar="PATH", help="The cluster's. Default: python3, if 3.10 or later.")
+@click.option("--add", type=click.Choice(["dashboard", "all"]), help="Packages beyond the core.")
+def core(python: str | None, add: str | None) -> None:
+    """Install this hpcdl on a cluster, in a venv of its own.
+
+    The cluster is that of `hpcdl --remote HOST`, $HPCDL_REMOTE or hpcdl.yaml.
+
+    \b
+    Example:
+      hpcdl setup core --add dashboard
+    """
+    from hpcdl.remote.installing import install
+
+    print(install(options.required_host("setup core"), python=python, add=add))

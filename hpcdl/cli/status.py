@@ -86,5 +86,5 @@ def _row(status: "Status") -> list[object]:
     steps = progress.steps_text().partition(" ")[0] or "-"
     left = duration(progress.seconds_left).replace(" ", "") or "-"
     job = status.job_id or "-"
-    latest = age(created_at(status.run)), main_metric(progress, summary) or "-"
+    latest = age(created_at(status.run)), main_metric(status, summary) or "-"
     return [status.name, status.state, job, status.attempts, steps, left, *latest, status.run.path]

@@ -22,7 +22,10 @@ from hpcdl.runs.request import Request
 @click.option("--like", metavar="RUN", help="Start from that run's request.")
 @click.option("--preset", metavar="NAME", help="One of those in hpcdl.yaml.")
 @click.option(
-    "--without", multiple=True, metavar="KEY", help="Drop a key of hpcdl.yaml or --like; repeatable."
+    "--without",
+    multiple=True,
+    metavar="KEY",
+    help="Drop a key of hpcdl.yaml or --like; repeatable.",
 )
 @options.wait
 @click.option("--dry-run", is_flag=True, help="Print the script; write nothing.")

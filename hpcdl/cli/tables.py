@@ -13,13 +13,6 @@ def print_columns(rows: Sequence[Sequence[object]], *, right: int = 0) -> None:
         print("  ".join(map(format, row, formats)).rstrip())
 
 
-def size_text(size: int) -> str:
-    """As `du -h` writes it."""
-    power = min(max(1, (size.bit_length() - 1) // 10), 4)
-    amount = size / 1024**power
-    return f"{amount:.{int(amount < 10)}f}{' KMGT'[power]}"
-
-
 def _printable(text: str) -> str:
     """A name must not break the table, or send the terminal a command."""
     return text if text.isprintable() else repr(text)[1:-1]

@@ -25,7 +25,7 @@ def _as_written(node: Node) -> Any:
     if isinstance(node, SequenceNode):
         return [_as_written(item) for item in node.value]
     if not isinstance(node, MappingNode):
-        return None if node.tag.endswith(":null") else node.value
+        return None if str(node.tag).endswith(":null") else node.value
     values = {key.value: _as_written(item) for key, item in node.value}
     merged = values.pop("<<", [])
     for defaults in merged if isinstance(merged, list) else [merged]:

@@ -191,7 +191,9 @@ def _loaders(trainer: Any) -> list[Any]:
 
 
 def _samplers(trainer: Any) -> list[Any]:
-    owners = [one for own in _loaders(trainer) for one in (own, getattr(own, "batch_sampler", None))]
+    owners = [
+        one for own in _loaders(trainer) for one in (own, getattr(own, "batch_sampler", None))
+    ]
     return [owner.sampler for owner in owners if hasattr(owner, "sampler")]
 
 

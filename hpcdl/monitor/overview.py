@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from hpcdl.monitor.progress import Progress, duration
+from hpcdl.monitor import ranking
+from hpcdl.monitor.progress import duration
 from hpcdl.monitor.status import Status
 from hpcdl.runs.catalog import created_at
 from hpcdl.runs.summary import Summary
@@ -50,14 +51,12 @@ def age(moment: float) -> str:
     return duration(max(0.0, time.time() - moment)).replace(" ", "")
 
 
-def main_metric(progress: Progress, summary: Summary) -> str:
-    """As `accuracy=0.91`: the one that --metric names, else a test's, else the training loss."""
+def main_metric(status: Status, summary: Summary) -> str:
+    """As `test/accuracy=0.91`: the one that --metric names, or else that `best` would choose."""
     asked = summary.request.metric
-    preferred = [(progress.test, asked), (progress.train, asked), (progress.test, "accuracy")]
-    preferred += [(progress.test, name) for name in progress.test]
-    preferred += [(progress.train, name) for name in ("loss", *progress.train)]
-    for values, name in preferred:
-        if name and name in values:
-            value = "NaN" if values[name] is None else format(values[name], ".4g")
-            return f"{'_'.join(name.split())}={value}"
-    return ""
+    if not (logged := ranking.logged_metrics(status.run, asked)):
+        return ""
+    metric = (asked and ranking.matching(asked, logged)) or ranking.default_metric(logged)
+    if (value := ranking.last_value(status.run, metric)) is None:
+        return ""
+    return f"{'_'.join(str(metric).split())}={value:.4g}"

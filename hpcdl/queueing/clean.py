@@ -19,6 +19,7 @@ from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json
 
 _RECORDS = ("run.json", "sweep.json")
+_CLOCK_SKEW_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,9 @@ def plan(runs: list[RunDir], older_than_seconds: float, states: Collection[str])
         reason = _needed(folder, users) or _not_ours(folder, members) or stranger
         ended_at = max(map(last_active_at, found))
         planned.append(
-            Cleaning(folder=folder, statuses=found, ended_at=ended_at, size=size, kept_because=reason)
+            Cleaning(
+                folder=folder, statuses=found, ended_at=ended_at, size=size, kept_because=reason
+            )
         )
     return sorted(planned, key=lambda one: one.ended_at)
 
@@ -137,6 +140,19 @@ def _not_ours(folder: Path, members: Sequence[RunDir]) -> str | None:
             return f"{place} is a working folder, and not only a run's"
     if strays := [run for run in members if not run.path.resolve().is_relative_to(real)]:
         return f"{strays[0].path} leads out of it"
+    if earlier := _there_before(members[0]):
+        return f"{earlier} was there before the run"
+    return None
+
+
+def _there_before(run: RunDir) -> Path | None:
+    """--run-dir may name a folder that has files. A job can set the date of one, but not this."""
+    with suppress(OSError):
+        first = min(path.stat().st_ctime for path in (run.record_file, *run.submissions.glob("*")))
+        began = min(first, catalog.created_at(run)) - _CLOCK_SKEW_SECONDS
+        own = (run.logs, run.attempts, run.leases, run.submissions)
+        strangers = (path for path in sorted(run.path.iterdir()) if path not in own)
+        return next((path for path in strangers if path.lstat().st_ctime < began), None)
     return None
 
 

@@ -77,8 +77,7 @@ class Stage(Struct, frozen=True):
         return sorted(path for path in paths if working_folder() in path.parents)
 
 
-def plan_stage(paths: list[str], command: list[str]) -> Stage:
-    roots, cwd = [_located(Path(path).expanduser()) for path in paths], working_folder()
+def files_to_stage(roots: list[Path]) -> list[Path]:
     files, size = {}, 0
     for root in roots:
         if not root.exists():
@@ -92,6 +91,23 @@ def plan_stage(paths: list[str], command: list[str]) -> Stage:
                     f"{MAX_STAGE_FILES} files; the largest so far is "
                     f"{max(files, key=files.__getitem__)}. List data in .gitignore, or stage less."
                 )
+    return list(files)
+
+
+def is_left_out(path: Path, top: Path) -> bool:
+    """Whether `--stage TOP` would pass over it."""
+    rules = _rules_above(top)
+    for step in reversed([one for one in (path, *path.parents) if top in one.parents]):
+        rules = rules + _rules_in(step.parent)
+        is_no_code = any((step / mark).exists() for mark in _MARKS_OF_NO_CODE)
+        if is_no_code or step.name in _NEVER_STAGED or _is_ignored(step, rules):
+            return True
+    return False
+
+
+def plan_stage(paths: list[str], command: list[str]) -> Stage:
+    roots, cwd = [_located(Path(path).expanduser()) for path in paths], working_folder()
+    files = files_to_stage(roots)
     scripts = [word for word in command[:3] if word.endswith((".py", ".sh"))]
     if any(not (cwd / word).exists() and (roots[0] / word).exists() for word in scripts):
         cwd = roots[0]
@@ -102,7 +118,7 @@ def plan_stage(paths: list[str], command: list[str]) -> Stage:
         and not cwd.is_relative_to(folders[0])
     ):
         cwd = folders[0]
-    return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, list(files))
+    return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, files)
 
 
 def git_state(folder: Path) -> GitState | None:

@@ -72,7 +72,9 @@ def _supplied(name: str) -> object:
         return import_module("hpcdl.rank.metrics").log
     if f"hpcdl.{name}" in _SUPPLIED:
         return import_module(f"hpcdl.{name}")
-    raise AttributeError(f"hpcdl.{name} needs hpcdl installed: this Python has only log and walltime")
+    raise AttributeError(
+        f"hpcdl.{name} needs hpcdl installed: this Python has only log and walltime"
+    )
 
 
 def freeze_staged_code() -> None:

@@ -16,6 +16,7 @@ class Origin(Struct, kw_only=True):
     folder: str
     request: Request
     git: GitState | None = None  # a laptop's: the copy that it sends is no repository
+    token: str | None = None  # by which a laptop that was cut off finds the run
 
 
 def write_origin(folder: RunDir, origin: Origin) -> None:

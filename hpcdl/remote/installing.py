@@ -1,0 +1,80 @@
+"""`setup core`: the laptop's hpcdl, in a venv of its own on the cluster."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcdl import __version__
+from hpcdl.base.errors import HpcdlError, InputError
+from hpcdl.base.install import BEYOND_CORE
+from hpcdl.base.log import note
+from hpcdl.remote import wheel
+from hpcdl.remote.call import calling, shell_script
+from hpcdl.remote.ssh import Connection
+
+ADDITIONS = {"dashboard": ("flask", "waitress", "numpy", "plotly"), "all": tuple(BEYOND_CORE)}
+_NO_PYTHON, _NO_VENV, _PIP_FAILED = 10, 11, 12  # as install.sh exits
+_IMPATIENT = ("--retries", "1", "--timeout", "15")
+
+
+def install(host: str, *, python: str | None = None, add: str | None = None) -> str:
+    """Returns the venv's folder. What the cluster's pip cannot get, the laptop's does."""
+    connection = Connection(host)
+    added = [BEYOND_CORE[module] for module in ADDITIONS.get(add or "", ())]
+    with tempfile.TemporaryDirectory() as text:
+        content = wheel.build(folder := Path(text)).read_bytes() + os.fsencode(python or "")
+        venv = [f"{__version__}-{zlib.crc32(content):08x}", python or ""]
+        note(f"Installing hpcdl-core {__version__} on {host}.")
+        status, said = _run(connection, venv, folder, [*_IMPATIENT, *added])
+        if status == _PIP_FAILED:
+            note(f"pip on {host} cannot get the requirements, so they go from here.")
+            _download(folder, [*wheel.requirements(), *added], said, host)
+            status, said = _run(connection, venv, folder, ["--no-index", *added])
+    if status in (_NO_PYTHON, _NO_VENV):
+        problem = f"a login shell on {host} has no {python or 'Python'} of version 3.10 or later"
+        raise InputError(
+            f"{problem if status == _NO_PYTHON else f'the Python on {host} cannot make a venv'}. "
+            "Name one with --python PATH, or load its module in your profile there."
+        )
+    if status:
+        reason = "".join(f"\n  {line}" for line in said[1:])
+        raise HpcdlError(f"the installation on {host} failed. Check your quota there.{reason}")
+    return said[-1]
+
+
+def _run(
+    connection: Connection, venv: Sequence[str], folder: Path, for_pip: Sequence[str]
+) -> tuple[int, list[str]]:
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for path in folder.glob("*.whl"):
+            entry = tarfile.TarInfo(path.name)
+            entry.size = path.stat().st_size
+            with path.open("rb") as file:
+                archive.addfile(entry, file)
+    words = [*venv, str(packed.tell()), *for_pip]
+    with calling(connection, {}, script=shell_script("install.sh"), arguments=words) as call:
+        call.write(packed.getvalue())
+        status = call.finish(said := io.BytesIO())
+    return status, os.fsdecode(said.getvalue()).splitlines()
+
+
+def _download(folder: Path, requirements: Sequence[str], said: Sequence[str], host: str) -> None:
+    """Wheels for the cluster's Python and processor, which the first line of `said` gives."""
+    major, minor, machine, libc = said[0].split()
+    ages = ["2014", *(f"_2_{age}" for age in range(17, int(libc.split(".")[1]) + 1))]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"]
+    command += ["--only-binary=:all:", f"--python-version={major}.{minor}", f"--dest={folder}"]
+    command += [f"--platform=manylinux{age}_{machine}" for age in reversed(ages)]
+    done = subprocess.run([*command, *requirements], capture_output=True, text=True)
+    if done.returncode:
+        there, here = ("\n    ".join(lines) for lines in (said[1:], done.stderr.splitlines()[-3:]))
+        raise HpcdlError(
+            "neither machine's pip can get the requirements. Give one of them an index.\n"
+            f"  On {host}:\n    {there}\n  Here:\n    {here}"
+        )
