@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
-pytest_plugins = ["tests.clusters.fixtures", "tests.tiers"]
+pytest_plugins = ["tests.clusters.fixtures", "tests.clusters.laptop", "tests.tiers"]
 
 QUERY_COMMANDS = "sinfo scontrol squeue qconf qhost qstat pbsnodes bjobs bqueues bhosts lshosts"
 SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_HOSTFILE")

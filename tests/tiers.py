@@ -5,7 +5,7 @@ import pytest
 from tests.clusters.fixtures import DAEMONS
 
 SLOW_MARKS = {*DAEMONS, "clocked", "horovod"}
-SLOW_FIXTURES = {*DAEMONS, "cluster", "fake", "lab", "spark", "browser", "core", "wheel"}
+SLOW_FIXTURES = {*DAEMONS, "cluster", "fake", "lab", "laptops", "spark", "browser", "core", "wheel"}
 # Helpers that start ranks of the trainer, each of which must import torch.
 SLOW_HELPERS = {"launch", "started", "forked", "tiny_solver"}
 # A worker keeps these once it has made them, so each one's tests go to the same worker.

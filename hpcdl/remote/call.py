@@ -13,9 +13,9 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any, BinaryIO
 
-from hpcdl import __version__
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.log import warn
+from hpcdl.base.version import __version__
 from hpcdl.remote import places
 from hpcdl.remote.greeting import INTERRUPT, PROTOCOL, READY, only_reads
 from hpcdl.remote.ssh import EXIT_NO_LINK, Connection, LinkError
@@ -23,6 +23,7 @@ from hpcdl.remote.ssh import EXIT_NO_LINK, Connection, LinkError
 _READS_STDIN = ("shell", "run")  # the others must leave it to the loop that they are in
 _MOST_NOISE_BYTES = 1 << 16
 _SECONDS_TO_STOP = 5
+_NOT_FOUND = 127
 
 
 class EndedThere(HpcdlError):
@@ -139,7 +140,7 @@ class Call:
         quoted = "".join(f"\n  {line}" for line in said)
         if status == EXIT_NO_LINK:
             return LinkError(f"the connection to {host} runs no command.{quoted}")
-        if not self.has_started:
+        if self._mark("found") is None and (status != _NOT_FOUND or not self.has_started):
             return HpcdlError(
                 f"your shell on {host} ends before it runs a command. Check that "
                 f"`ssh {host} bash -c true` works, and your start-up files there.{quoted}"

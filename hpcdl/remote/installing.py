@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcdl import __version__
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.install import BEYOND_CORE
 from hpcdl.base.log import note
+from hpcdl.base.version import __version__
 from hpcdl.remote import wheel
 from hpcdl.remote.call import calling, shell_script
 from hpcdl.remote.ssh import Connection

@@ -112,8 +112,8 @@ def _needed(named: Named, sent: set[Path], top: Path, host: str) -> Needed | Non
         return Needed(str(home), complaint) if is_at_home else None
     if named.is_output or not os.path.exists(path) or Path.cwd().is_relative_to(path):
         return None
-    is_linked = (path.resolve() in sent) and not sent.isdisjoint(
-        filter(Path.is_symlink, path.parents)
+    is_linked = path.resolve() in sent and any(
+        one in sent for one in path.parents if one.is_symlink()
     )
     if path in sent or is_linked or (path.is_dir() and not any(path.iterdir())):
         return None

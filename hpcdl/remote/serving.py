@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl import __version__
 from hpcdl.base.errors import EXIT_BAD_INPUT, EXIT_FAILED
+from hpcdl.base.version import __version__
 from hpcdl.remote import places
 from hpcdl.remote.greeting import INTERRUPT, PROTOCOL, READY, only_reads
 

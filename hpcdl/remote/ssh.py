@@ -7,7 +7,7 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL
 
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.remote import places
@@ -107,7 +107,7 @@ def _options(*settings: str) -> list[str]:
 
 def _settings_for(host: str) -> dict[str, str]:
     try:
-        done = subprocess.run(["ssh", "-GT", "--", host], stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+        done = subprocess.run(["ssh", "-GT", "--", host], stdin=DEVNULL, capture_output=True)
     except FileNotFoundError:
         raise InputError("--remote needs `ssh`. Install OpenSSH's client.") from None
     if done.returncode:

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2016
 # The first thing that runs on the cluster. It travels on ssh's command line, without its comments.
 # Arguments: the laptop's version, a name for the laptop, `fresh` or `kept`, a script, and its own.
 version=$1 laptop=$2 age=$3 script=$4
@@ -11,8 +11,7 @@ export HPCDL_LOGIN='unset HPCDL_LOGIN PWD OLDPWD SHLVL TERM SSH_TTY SSH_AUTH_SOC
 printf "\0#login\n"; export -p; export -pf; umask -p
 for limit in c l n s; do echo "ulimit -S$limit $(ulimit -S$limit)"; done; printf "\0"'
 log_in() {
-    # shellcheck disable=SC2016
-    local line='exec bash --norc -c '\''eval "$HPCDL_LOGIN"'\'' alone
+    local alone line="exec bash --norc -c 'eval \"\$HPCDL_LOGIN\"'"
     alone=$(command -v setsid)
     case $SHELL in
         *csh) $alone "$SHELL" -l <<<"$line" ;;
@@ -40,7 +39,6 @@ fi
 unset HPCDL_LOGIN
 eval "$login" 2>/dev/null
 
-# shellcheck disable=SC2034
 cores=${HPCDL_PROJECTS:-hpcdl-projects}
 cores=${cores/#\~/$HOME}
 [[ $cores == /* ]] || cores=$HOME/$cores

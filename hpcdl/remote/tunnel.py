@@ -58,7 +58,8 @@ def _try(port: int) -> int | None:
     """`localhost` is two addresses. Whoever held the other would be sent the token."""
     with ExitStack() as held:
         try:
-            port = held.enter_context(socket.create_server(("127.0.0.1", port))).getsockname()[1]
+            first = held.enter_context(socket.create_server(("127.0.0.1", port)))
+            port = int(first.getsockname()[1])
         except OSError:
             return None
         try:

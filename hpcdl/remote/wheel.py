@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from hpcdl import __version__
 from hpcdl.base.bundled import bundled
 from hpcdl.base.errors import HpcdlError
 from hpcdl.base.install import BEYOND_CORE
+from hpcdl.base.version import __version__
 
 NAME = f"hpcdl_core-{__version__}-py3-none-any.whl"
 _BUNDLED = ("templates", "models", "labs", "hostfiles", "docs")
