@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2016
+# shellcheck shell=bash disable=SC2015,SC2016
 # The first thing that runs on the cluster. It travels on ssh's command line, without its comments.
 # Arguments: the laptop's version, a name for the laptop, `fresh` or `kept`, a script, and its own.
 version=$1 laptop=$2 age=$3 script=$4

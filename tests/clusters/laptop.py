@@ -150,7 +150,8 @@ def _start_login_node(stack, folder, cluster, shell):
     """Returns a process in its network."""
     home = _make_home(folder, "cluster", shell)
     settings = (cluster.folder / "etc/env").read_text() if cluster else "export HPCDL_SITE=local\n"
-    settings += f"export PATH={home}/bin:{BIN}:/usr/bin OMP_WAIT_POLICY=PASSIVE\n"
+    clients = f"{cluster.folder}/bin:" if cluster else ""
+    settings += f"export PATH={home}/bin:{clients}{BIN}:/usr/bin OMP_WAIT_POLICY=PASSIVE\n"
     (home / ".bashrc").write_text(NOISE)
     (home / ".bash_profile").write_text(f"{NOISE}{settings}")
     (home / "bin").mkdir()
