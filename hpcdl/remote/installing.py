@@ -67,7 +67,7 @@ def _run(
 def _download(folder: Path, requirements: Sequence[str], said: Sequence[str], host: str) -> None:
     """Wheels for the cluster's Python and processor, which the first line of `said` gives."""
     major, minor, machine, libc = said[0].split()
-    ages = ["2014", *(f"_2_{age}" for age in range(17, int(libc.split(".")[1]) + 1))]
+    ages = ["2014", *(f"_2_{age}" for age in range(5, int(libc.split(".")[1]) + 1))]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"]
     command += ["--only-binary=:all:", f"--python-version={major}.{minor}", f"--dest={folder}"]
     command += [f"--platform=manylinux{age}_{machine}" for age in reversed(ages)]

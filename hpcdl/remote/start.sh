@@ -17,9 +17,13 @@ log_in() {
         *csh) $alone "$SHELL" -l <<<"$line" ;;
         *) $alone "${SHELL:-bash}" -l "$@" -c "$line" </dev/null ;;
     esac 2>/dev/null
+    printf '\0#over\0' # a daemon that it started may keep the pipe open
 }
 read_login() {
-    while IFS= read -r -d '' -t 120 login; do [[ $login == '#login'* ]] && return; done
+    while IFS= read -r -d '' -t 120 login; do
+        [[ $login == '#login'* ]] && return
+        [[ $login == '#over' ]] && break
+    done
     login=
     return 1
 }
@@ -38,6 +42,7 @@ if [[ $login != *"#$SSH_CONNECTION." ]]; then
 fi
 unset HPCDL_LOGIN
 eval "$login" 2>/dev/null
+export SHLVL=3 # or each `bash -c` would take itself for ssh's shell, and read ~/.bashrc
 
 cores=${HPCDL_PROJECTS:-hpcdl-projects}
 cores=${cores/#\~/$HOME}

@@ -39,7 +39,8 @@ def test_a_job_has_its_words_and_the_login_environment_but_not_the_laptops(lapto
     laptop.add_to_profile("export FROM_PROFILE='a b'; umask 027")
     (laptop.home_there / ".cshrc").write_text("echo Welcome\n")
     (laptop.home_there / ".login").write_text(
-        f"setenv PATH {BIN}:/usr/bin\nsetenv HPCDL_SITE local\nsetenv FROM_PROFILE 'a b'\numask 027\n"
+        f"setenv PATH {BIN}:/usr/bin\nsetenv HPCDL_SITE local\n"
+        "setenv FROM_PROFILE 'a b'\numask 027\n"
     )
     script = (
         "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.umask(0)]))"
@@ -140,7 +141,7 @@ def test_a_command_that_reads_a_terminal_gets_one_and_others_leave_stdin_alone(l
     loop = "while read word; do hpcdl --remote cluster status; echo $word; done"
     assert laptop.run("sh", "-c", loop, input="a\nb\n").stdout == "a\nb\n"
     # `run` is attached as `shell` is.
-    words = laptop.words("hpcdl", "--remote", "cluster", "run", "--engine", "torch", "--")
+    words = laptop.words("hpcdl", "--remote", "cluster", "run", "--grace", 1, "--")
     status, shown = in_terminal([*words, "sh", "-c", "echo began; sleep 600"], {"began": "\x03"})
     assert status not in (0, 255) and "Welcome" not in shown and "\x1e" not in shown
     eventually(lambda: not laptop.processes_there("sleep 600"))

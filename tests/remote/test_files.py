@@ -15,6 +15,7 @@ from hpcdl.remote.parcel import pack
 from hpcdl.runs.request import Request
 
 JOB = ["submit", "--engine", "torch"]
+PROJECT = ".git/HEAD src/a.py conf/a.yaml data/x out/x venv/pyvenv.cfg .hpcdl/x"
 
 
 def files_in(folder):
@@ -47,7 +48,7 @@ def test_only_what_changed_is_sent_and_each_job_keeps_the_code_that_it_was_given
 
 def test_a_path_that_the_cluster_lacks_is_refused_before_anything_is_queued(laptop):
     laptop.write({".gitignore": "data\n", "data/x": "", "../elsewhere/x": ""})
-    for word in (f"--data={laptop.home}/elsewhere", f"{laptop.home}/new", "data/x", "../elsewhere"):
+    for word in (f"--data={laptop.home}/elsewhere", "data/x", "../elsewhere"):
         message = laptop.hpcdl(*JOB, "--", "ls", word, status=2).stderr
         assert f"the command names {word.rpartition('=')[2]}, which" in message
     assert "gone.py does not exist" in laptop.hpcdl(*JOB, "python", "gone.py", status=2).stderr
@@ -100,15 +101,7 @@ def test_a_sweep_is_submitted_and_fetched_by_its_name(laptop):
 
 @pytest.fixture
 def project(monkeypatch):
-    for name in [
-        ".git/HEAD",
-        "src/a.py",
-        "conf/a.yaml",
-        "data/x",
-        "out/x",
-        "venv/pyvenv.cfg",
-        ".hpcdl/x",
-    ]:
+    for name in PROJECT.split():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
     Path(".gitignore").write_text("data\nout\n")
@@ -143,6 +136,12 @@ def test_stage_narrows_what_is_sent_to_itself_and_what_is_named(project, monkeyp
         pack(Request(stage=["/etc"]), "host")
 
 
+def test_a_path_in_the_laptops_home_needs_that_home_on_the_cluster(monkeypatch):
+    monkeypatch.setenv("HOME", "/Users/me")
+    [needed] = pack(Request(command=["x", "--out", "/Users/me/new", "~/new"]), "host").needed
+    assert needed.path == "/Users/me" and "the laptop's home for ~" in needed.complaint
+
+
 def test_a_home_is_never_sent(monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     with pytest.raises(InputError, match="your whole home"):
@@ -152,7 +151,6 @@ def test_a_home_is_never_sent(monkeypatch):
 def synchronize(mirror, files, gone=()):
     """As a call does, from the laptop's `files`."""
     mirror = Mirror(mirror)
-    Path("source").write_text("")
     digests = {}
     for name, text in files.items():
         Path("source").write_text(text)

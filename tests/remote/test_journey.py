@@ -26,7 +26,7 @@ def test_a_two_node_job_is_submitted_followed_explained_and_fetched(cluster, lap
     uncommitted = "import socket\nopen(socket.gethostname() + '.out', 'w').write('edited')\n"
     laptop.write({"train.py": uncommitted + script})
     assert not cluster.on("head", "ls", "-A", laptop.home)
-    shape = ["--nodes", 2, "--gpus", 4, "--ranks-per-node", 1, "--cores", 4, "--time", "10m"]
+    shape = ["--nodes", 2, "--cpu", "--cores", 4, "--time", "10m"]
 
     said = laptop.hpcdl("submit", *shape, "--engine", "torch", "--", "python", "train.py")
     assert re.fullmatch(r"Submitted job \d+: \S+/runs/train-\S+\n", said.stdout)
