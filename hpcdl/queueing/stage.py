@@ -99,7 +99,7 @@ def is_left_out(path: Path, top: Path) -> bool:
     rules = _rules_above(top)
     for step in reversed([one for one in (path, *path.parents) if top in one.parents]):
         rules = rules + _rules_in(step.parent)
-        is_no_code = any((step / mark).exists() for mark in _MARKS_OF_NO_CODE)
+        is_no_code = any((step / mark).exists() for mark in MARKS_OF_NO_CODE)
         if is_no_code or step.name in _NEVER_STAGED or _is_ignored(step, rules):
             return True
     return False

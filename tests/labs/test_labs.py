@@ -41,7 +41,7 @@ def lab(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl beside other tests
     hpcdl("init", "tutorial")
     monkeypatch.chdir("tutorial")
-    return lambda number: follow(Path("labs", LABS[number - 1].name))
+    return lambda number: follow(next(Path("labs").glob(f"lab{number:02}_*")))
 
 
 def accuracy(run):
@@ -114,3 +114,12 @@ def test_09_text_sparse_and_spark(lab, monkeypatch):
     monkeypatch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")  # quicker
     lab(9)
     assert accuracy("spark") == pytest.approx(accuracy("sparse"), abs=0.011)
+
+
+def test_11_fine_tuning(lab):
+    lab(11)
+    assert Path("finetuned/checkpoint-315").is_dir()
+
+
+def test_12_right_sizing(lab):
+    assert lab(12).count("asked for") == 2  # the second run wastes neither memory nor time
