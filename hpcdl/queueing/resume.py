@@ -1,5 +1,6 @@
 """Giving a run a new job: for `resume`, and when its present job cannot go on."""
 
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,30 +24,43 @@ from hpcdl.queueing.submit import check_can_queue, verify, waited_for
 from hpcdl.queueing.training import with_solver_keys
 from hpcdl.runs.catalog import known_runs
 from hpcdl.runs.directory import RunDir
+from hpcdl.runs.packs import job_owners
 from hpcdl.runs.record import Job, read_job
 from hpcdl.runs.request import Request
-from hpcdl.runs.submissions import read_submission
+from hpcdl.runs.submissions import Submission, read_submission
 from hpcdl.runs.summary import summary_or_blank
 from hpcdl.schedulers.commands import SchedulerError, persistently
 from hpcdl.schedulers.registry import scheduler_named
+from hpcdl.schedulers.variables import python_choice
 
 # The rest of a request is settled in the frozen plan, the staged code or the site.
 _SETTLED = {
     *("command", "solver", "weights", "snapshot", "global_batch", "parallel", "keep"),
     *("stage_data", "engine", "ranks", "name", "run_dir", "scheduler", "site", "stage", "sweep"),
-    "after",
+    *("after", "after_any", "points", "samples", "seed", "pack"),
 }
 
 
 def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     """`changes` are fields of the request. The frozen nets, data and global batch stay."""
-    changeable = set(Request.__struct_fields__) - _SETTLED
-    for name in changes.keys() - changeable:
-        raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
+    check_changes(changes)
     idle = require_idle(run)
+    if idle.state == "pruned":
+        raise InputError(f"{run.path} was pruned. `hpcdl submit --like` it, to run it to its end.")
     is_unfinished = idle.state != "completed"
     if not (is_unfinished or changes.get("overrides")):
         raise InputError(f"{run.path} has completed: there is nothing to resume.")
+    job = resumed_job(run, changes)
+    _queue_again(run, job, changes, idle.facts.submission, is_unfinished=is_unfinished)
+
+
+def check_changes(changes: Mapping[str, Any]) -> None:
+    changeable = set(Request.__struct_fields__) - _SETTLED
+    for name in changes.keys() - changeable:
+        raise InputError(f"resume cannot change {name!r}. {suggest(name, changeable)}")
+
+
+def resumed_job(run: RunDir, changes: Mapping[str, Any]) -> Job:
     job = _with_living_python(read_job(run))
     if overrides := changes.get("overrides"):
         job = with_solver_keys(job, run, overrides)
@@ -56,10 +70,25 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     elif changes.get("cpu"):
         changes = {"gpus": None, "gpu": None, "gpu_type": None, **changes}
     request = checks.checked(replace(job.request, **changes))
-    job = replace(job, request=request, resources=resolve_resources(request, job.site))
+    return replace(job, request=request, resources=resolve_resources(request, job.site))
+
+
+def check_resumed(job: Job) -> None:
     _require_folder(job)
     if not job.is_builtin:
-        checks.check_command(replace(request, command=job.command), Path(job.cwd))
+        request = replace(job.request, command=job.command, env=job.python_choice | job.request.env)
+        checks.check_command(request, Path(job.cwd))
+
+
+def _queue_again(
+    run: RunDir,
+    job: Job,
+    changes: Mapping[str, Any],
+    previous: Submission | None,
+    *,
+    is_unfinished: bool,
+) -> None:
+    check_resumed(job)
     if changes and job.engine == "horovod" and job.resources.gpus:  # which it may not drive
         job = with_engine(job)
     check_can_queue(job)
@@ -69,7 +98,6 @@ def resume(run: RunDir, changes: Mapping[str, Any]) -> None:
     script = _script(job, run)
     verify(job, script)
     waits = spares.other_waits(job, partial(waited_for, run=run))
-    previous = idle.facts.submission
     job_id = hand_over(run, {run: job}, script, previous=previous, continues=is_unfinished)
     spares.queue_spares(run, {run: job}, job_id, waits)
 
@@ -124,7 +152,7 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
     followers = [
         one for one in known_runs() if str(run.path) in summary_or_blank(one).request.after
     ]
-    for status in statuses(followers):
+    for status in statuses(job_owners(followers)):
         is_waiting = status.phase in (Phase.QUEUED, Phase.UNSURE) and not status.lease
         if is_waiting and status.job_id and not status.facts.cancellation:
             replace_job(status.run, avoiding=avoiding)  # the scheduler may not have noticed yet
@@ -134,6 +162,10 @@ def _replace_followers(run: RunDir, avoiding: str | None) -> None:
 
 def _with_living_python(job: Job) -> Job:
     """An upgrade may have replaced the environment that the run was submitted from."""
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if not os.path.exists(folder := job.python_choice.get(name, "/")):
+            warn(f"the environment {folder} is gone, so the run goes on with this shell's Python.")
+            job = replace(job, python_choice=python_choice())
     if Path(job.python).exists():
         return job
     note(f"{job.python} is gone, so the run goes on with {sys.executable}.")

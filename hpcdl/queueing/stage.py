@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_STAGE_BYTES = 100 << 20
 MAX_STAGE_FILES = 20_000
 _NEVER_STAGED = (".git", "__pycache__")
-_MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
+MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")
 
 
 class Stage(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Stage(Struct, frozen=True):
 
     def redirect(self, word: str, run: RunDir) -> str:
         """A path in a command, as it must be written to mean the same from the frozen folder."""
-        flag, text = _split_flag(word)
+        flag, text = split_flag(word)
         if not text.startswith(("/", "../")):
             return word
         path = _located(text)
@@ -72,13 +72,12 @@ class Stage(Struct, frozen=True):
     @staticmethod
     def _named_below(command: list[str]) -> list[Path]:
         """What the command names inside the working folder, each folder before its files."""
-        texts = [text for _, text in map(_split_flag, command) if not os.path.isabs(text)]
+        texts = [text for _, text in map(split_flag, command) if not os.path.isabs(text)]
         paths = {_located(text) for text in texts if os.path.exists(text)}
         return sorted(path for path in paths if working_folder() in path.parents)
 
 
-def plan_stage(paths: list[str], command: list[str]) -> Stage:
-    roots, cwd = [_located(Path(path).expanduser()) for path in paths], working_folder()
+def files_to_stage(roots: list[Path]) -> list[Path]:
     files, size = {}, 0
     for root in roots:
         if not root.exists():
@@ -92,6 +91,23 @@ def plan_stage(paths: list[str], command: list[str]) -> Stage:
                     f"{MAX_STAGE_FILES} files; the largest so far is "
                     f"{max(files, key=files.__getitem__)}. List data in .gitignore, or stage less."
                 )
+    return list(files)
+
+
+def is_left_out(path: Path, top: Path) -> bool:
+    """Whether `--stage TOP` would pass over it."""
+    rules = _rules_above(top)
+    for step in reversed([one for one in (path, *path.parents) if top in one.parents]):
+        rules = rules + _rules_in(step.parent)
+        is_no_code = any((step / mark).exists() for mark in MARKS_OF_NO_CODE)
+        if is_no_code or step.name in _NEVER_STAGED or _is_ignored(step, rules):
+            return True
+    return False
+
+
+def plan_stage(paths: list[str], command: list[str]) -> Stage:
+    roots, cwd = [_located(Path(path).expanduser()) for path in paths], working_folder()
+    files = files_to_stage(roots)
     scripts = [word for word in command[:3] if word.endswith((".py", ".sh"))]
     if any(not (cwd / word).exists() and (roots[0] / word).exists() for word in scripts):
         cwd = roots[0]
@@ -102,7 +118,7 @@ def plan_stage(paths: list[str], command: list[str]) -> Stage:
         and not cwd.is_relative_to(folders[0])
     ):
         cwd = folders[0]
-    return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, list(files))
+    return Stage(Path(os.path.commonpath([cwd, *folders])), cwd, roots, files)
 
 
 def git_state(folder: Path) -> GitState | None:
@@ -126,7 +142,7 @@ def _located(path: str | Path) -> Path:
     return Path(os.path.normpath(working_folder() / path))
 
 
-def _split_flag(word: str) -> tuple[str, str]:
+def split_flag(word: str) -> tuple[str, str]:
     flag, equals, value = word.partition("=")
     return (flag + equals, value) if equals else ("", word)
 
@@ -165,5 +181,5 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
             continue
         if path.is_file() or (path.is_symlink() and path.is_dir()):
             yield path
-        elif path.is_dir() and not any((path / mark).exists() for mark in _MARKS_OF_NO_CODE):
+        elif path.is_dir() and not any((path / mark).exists() for mark in MARKS_OF_NO_CODE):
             yield from _walk(path, rules)

@@ -14,16 +14,22 @@ from hpcdl.runs.dependencies import tell_followers
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import FORMAT, read_typed, write_json
 
-State = Literal["pending", "running", "completed", "failed", "cancelled", "timeout", "unknown"]
+State = Literal[
+    "pending", "running", "completed", "pruned", "failed", "cancelled", "timeout", "unknown"
+]
+
+SUCCEEDED = ("completed", "pruned")  # nothing is left to do, and --after is met
 
 Cause = Literal[
     "completed",
     "cancelled",
     "dependency",  # a run named by --after did not complete
+    "idle",  # --idle-timeout
     "launch",  # the ranks never started
     "lost",  # the supervisor was killed, and left no record
     "node_failure",
     "out_of_memory",
+    "pruned",  # by --halving
     "rank_failed",
     "signal",  # told to stop from outside: preemption, Ctrl-C
     "stall",
@@ -33,6 +39,12 @@ Cause = Literal[
 ]
 
 DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Horovod has been shut down|"
+    r"HorovodInternalError|remote process exited|failed to recv|lost (its|a) peer",
+    re.IGNORECASE,
+)
+_GPU_MEMORY = re.compile(r"(CUDA|HIP|XPU)( error:)? out of memory|CU\w+_ALLOC_FAILED|\bGPU \d")
 _RESERVED_BYTES = 4096
 
 
@@ -48,9 +60,22 @@ class AttemptEnd:
     exit_code: int | None = None
     resumable: bool = False  # the ranks asked to be continued
     continued: bool = False  # and the job went back in the queue
+    restarted: bool = False  # in the same allocation
+    was_stopping: bool = False  # it had been warned, or told to stop, when it failed
+    # What a user's command did when warned: exit 75, die of it, exit 0, or go on until killed.
+    reaction: Literal["asked", "died", "exited", "outlasted"] | None = None
+    reacted_seconds: float | None = None
     iterations: int | None = None
+    first_logged: list[float] | None = None  # the epoch and step of a user's command's metrics
+    last_logged: list[float] | None = None
+    has_saved: bool | None = None  # it wrote a file that is no log. None if nobody looked
     disk_was_full: bool = False
     ended_at: float = field(default_factory=time.time)
+
+    @property
+    def is_gpu_memory(self) -> bool:
+        """For the cause `out_of_memory`."""
+        return bool(_GPU_MEMORY.search(self.detail))
 
 
 def numbers_in(folder: Path) -> list[int]:
@@ -82,7 +107,7 @@ def record_end(run: RunDir, end: AttemptEnd) -> bool:
     finally:
         with suppress(OSError):
             reserve.unlink()
-    if end.state == "completed":
+    if end.state in SUCCEEDED:
         tell_followers(run)
     return True
 
