@@ -1,4 +1,4 @@
-"""Quicker ways than PyTorch's default through some convolutions, on the CPU.
+"""Quicker backward passes than PyTorch's own for some convolutions, on the CPU.
 
 The forward pass stays direct, because its rounding decides ReLUs and the ties of max pooling.
 """
@@ -21,12 +21,11 @@ Gradients = tuple[Tensor | None, Tensor, Tensor | None]  # the bottom's, weight'
 # wanted. It may leave the bias's gradient to the caller.
 Shortcut = Callable[[Tensor, Tensor, Tensor, Shape, bool], Gradients]
 
-_LEAST_TOP_ELEMENTS = 1 << 17  # below this, a call from Python costs more than the bias does
 _POINTWISE_PIXELS_PER_CHANNEL = 4  # with more, oneDNN's own convolution is as quick
 
 
 def best_shortcut(
-    bottom: Shape, weight: Shape, top: Shape, padding: Shape, *, has_bias: bool, bf16: bool = False
+    bottom: Shape, weight: Shape, top: Shape, padding: Shape, *, bf16: bool = False
 ) -> Shortcut | None:
     """For a 2-D convolution without stride or dilation, if any pays."""
     groups = bottom[1] // weight[1]
@@ -38,23 +37,12 @@ def best_shortcut(
         pixels = math.prod(top) // top[1]
         is_wide = pixels <= _POINTWISE_PIXELS_PER_CHANNEL * max(weight[:2])
         return _pointwise_gradients if is_wide else None
-    if not bf16:  # which has too few digits for the transforms
-        if groups == 1 and not has_slow_mkl() and fourier.pays(bottom, weight, top, padding):
-            return fourier.gradients
-        if rows := winograd.tile_rows(weight, top, groups):
-            return partial(winograd.gradients, rows)
-    return _without_bias if has_bias and math.prod(top) >= _LEAST_TOP_ELEMENTS else None
-
-
-def _without_bias(
-    top_grad: Tensor, x: Tensor, weight: Tensor, padding: Shape, wants_x: bool
-) -> Gradients:
-    """oneDNN takes several times as long for the bias's gradient as a plain sum does."""
-    geometry = ((1, 1), padding, (1, 1), False, (0, 0), x.shape[1] // weight.shape[1])
-    found: Gradients = torch.ops.aten.convolution_backward(
-        top_grad, x, weight, None, *geometry, (wants_x, True, False)
-    )
-    return found
+    if bf16:  # which has too few digits for the transforms
+        return None
+    if groups == 1 and not has_slow_mkl() and fourier.pays(bottom, weight, top, padding):
+        return fourier.gradients
+    rows = winograd.tile_rows(weight, top, groups)
+    return partial(winograd.gradients, rows) if rows else None
 
 
 def _pointwise_gradients(

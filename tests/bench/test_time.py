@@ -128,3 +128,8 @@ def test_a_feed_that_waits_for_storage_is_the_limit(here, monkeypatch):
 
 def test_the_feed_needs_a_solver():
     assert "--solver" in hpcdl("time", "--model", "lenet", "--feed", status=2).stderr
+
+
+def test_a_fused_layer_names_the_one_that_it_runs_in(here):
+    said = here("time", "--model", "cifar10_resnet", "--batch-size", 2, "--iterations", 1)
+    assert "scale_conv1 (in bn_conv1)" in said

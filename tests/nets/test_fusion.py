@@ -20,6 +20,7 @@ FILLED = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" }'
 def exact(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("hpcdl.nets.layers.linear._LEAST_POOLED_ELEMENTS", 0)
 
 
 def called(net, run):

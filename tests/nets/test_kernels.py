@@ -93,19 +93,18 @@ def test_the_bundled_nets_layers_equal_stock_ones(model, batch, monkeypatch):
     [
         ((2, 40, 3, 5), (24, 40, 1, 1)),
         ((1, 9, 1, 1), (1, 9, 1, 1)),
-        ((64, 20, 12, 12), (50, 20, 5, 5)),
     ],
     ids=str,
 )
-def test_the_chosen_shortcut_gives_the_direct_gradients(bottom, weight, bf16, monkeypatch):
+def test_a_1x1_convolution_as_a_product_gives_the_direct_gradients(
+    bottom, weight, bf16, monkeypatch
+):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     torch.manual_seed(0)
     for layout in LAYOUTS:
         inputs = [torch.randn(shape).to(memory_format=layout) for shape in (bottom, weight)]
         inputs = [x.requires_grad_() for x in (*inputs, torch.randn(weight[0]))]
         theirs = torch.conv2d(*inputs)
-        shortcut = shortcuts.best_shortcut(
-            bottom, weight, theirs.shape, (0, 0), has_bias=True, bf16=bf16
-        )
+        shortcut = shortcuts.best_shortcut(bottom, weight, theirs.shape, (0, 0), bf16=bf16)
         ours = Convolve.apply(*(x.bfloat16() if bf16 else x for x in inputs), (0, 0), shortcut)
         assert_alike(ours.float(), theirs, inputs, 2e-2 if bf16 else 3e-5)

@@ -14,6 +14,7 @@ from hpcdl.nets.layers.pooling import Pooling
 from hpcdl.nets.products import autocast, is_eager_cpu, is_eager_cpu_fp32, linear
 from hpcdl.nets.shortcuts import Convolve, best_shortcut
 
+_LEAST_POOLED_ELEMENTS = 1 << 20  # below this, changing the layout costs what it saves
 _HAS_BLOCKED_LAYOUT = (
     torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
     and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -102,10 +103,11 @@ class Convolution(Weighted, Windowed):
         if is_plain:
             bottom, top = (math.prod(batch), *shape[-3:]), (math.prod(batch), outputs, *sizes)
             geometry = (bottom, tuple(self.weight.shape), top, self.padding)
-            self.shortcut = best_shortcut(*geometry, has_bias=settings.bias_term)
-            self.bf16_shortcut = best_shortcut(*geometry, has_bias=settings.bias_term, bf16=True)
+            self.shortcut = best_shortcut(*geometry)
+            self.bf16_shortcut = best_shortcut(*geometry, bf16=True)
         is_single = self.groups == self.channel_axis == len(shapes) == 1
-        self.may_pool = is_plain and is_single and inputs <= 3 and _HAS_BLOCKED_LAYOUT
+        is_first = inputs <= 3 and outputs * positions >= _LEAST_POOLED_ELEMENTS
+        self.may_pool = is_plain and is_single and is_first and _HAS_BLOCKED_LAYOUT
         return [(*batch, outputs, *sizes)] * len(shapes)
 
     def can_absorb(self, follower: Layer) -> bool:
