@@ -27,19 +27,20 @@ def tuned_time(net: str, *flags: str) -> Figures:
     return run(sys.executable, script, net, *sizes, *flags).report()
 
 
-def speedup(net: str, precision: str, rounds: int) -> float:
+def speedup(net: str, precision: str, rounds: int, compiles: bool) -> float:
     eager = partial(tuned_time, net, *(["--bf16"] if precision == "bf16" else []))
     compiled = partial(eager, "--compile")
     ours = partial(hpcdl_time, net, "--set", f"precision={precision}")
     # The compiled mode is slow to start, so it stays in the race only if it comes close.
-    first = alternate({"eager": eager, "compiled": compiled}, 1)
+    first = alternate({"eager": eager, "compiled": compiled}, 1) if compiles else {}
     contenders = {"hpcdl": ours, "eager": eager}
-    if first["compiled"]["step_ms"] < 1.1 * first["eager"]["step_ms"]:
+    if first and first["compiled"]["step_ms"] < 1.1 * first["eager"]["step_ms"]:
         contenders["compiled"] = compiled
     step_ms = {k: v["step_ms"] for k, v in (first | alternate(contenders, rounds)).items()}
     times = ", ".join(f"{name} {ms:.1f} ms" for name, ms in step_ms.items())
     print(f"{net}, {precision}: {times}", flush=True)
-    return min(step_ms["eager"], step_ms["compiled"]) / step_ms["hpcdl"]
+    our_ms = step_ms.pop("hpcdl")
+    return min(step_ms.values()) / our_ms
 
 
 def main() -> None:
@@ -47,13 +48,15 @@ def main() -> None:
     parser.add_argument("--nets", nargs="+", choices=ALL_NETS, default=list(ALL_NETS))
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--eager-only", action="store_true", help="leave out the compiled mode")
     arguments = parser.parse_args()
     nets, precisions = arguments.nets, arguments.precisions
     if "bf16" in precisions and run(sys.executable, "-c", HAS_BF16).stdout.strip() != "True":
         print("This CPU has no bf16 instructions, so bf16 is left out.")
         precisions.remove("bf16")
 
-    rows = {kind: [speedup(net, kind, arguments.rounds) for net in nets] for kind in precisions}
+    measure = partial(speedup, rounds=arguments.rounds, compiles=not arguments.eager_only)
+    rows = {kind: [measure(net, kind) for net in nets] for kind in precisions}
     print("\n|", *(f"| {net}, {ALL_NETS[net][0]}" for net in nets), "| Geometric mean |")
     print("|---" * (len(nets) + 2) + "|")
     for precision, ratios in rows.items():

@@ -74,8 +74,7 @@ class Wiring:
                 continue
             function: Callable[..., Any] = layer
             follower, tops = followers.get(wire.tops[0], (None, ()))
-            agrees = follower and (not mixed_on or follower.takes_bf16 == layer.takes_bf16)
-            if follower and agrees and layer.can_absorb(follower):
+            if follower and layer.can_absorb(follower):
                 function, wire = partial(layer, absorbed=follower), Wire(wire.bottoms, tops)
                 absorbed.add(follower)
             if layer.can_overwrite and wire.bottoms[layer.overwritten_bottom] in private:

@@ -10,7 +10,6 @@ from hpcdl.config.caffe.net import Shape
 from hpcdl.config.caffe.schema import enum_name
 from hpcdl.nets.layer import Layer, register_layer
 
-_BF16_LANES = 32
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -94,8 +93,7 @@ class Pooling(Pooler):
         self.gives_mask = self.method == "MAX" and len(self.spec.tops) == 2
         is_maximum = self.window.native and self.method == "MAX" and not self.gives_mask
         self.is_plain_maximum = is_maximum and not self.whole
-        # On the CPU, bf16 slows the average's backward pass, and less than a vector of channels.
-        self.takes_bf16 = is_maximum and shape[1] >= _BF16_LANES
+        self.takes_bf16 = is_maximum  # on the CPU, bf16 slows the average's backward pass
         self.require(
             self.window.native or not self.gives_mask,
             "a mask top needs stride <= kernel_size and pad <= kernel_size / 2.",
