@@ -26,14 +26,12 @@ def has_slow_mkl() -> bool:
     return prefers_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def is_eager_cpu(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x.is_cpu and x.numel() > 0
-
-
 def is_eager_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
     """Whether this is a call that hpcdl's own kernels are made for."""
     return (
-        is_eager_cpu(x)
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and x.numel() > 0
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )
@@ -61,18 +59,6 @@ def _suits_onednn(weight: Tensor) -> bool:
     return weight.numel() >= least and prefers_onednn()
 
 
-def linear_gradients(
-    top_grad: Tensor, x: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Those of `x` and `weight`."""
-    if x.dtype != torch.float32 or not prefers_onednn():
-        return top_grad @ weight if wants_x else None, top_grad.t() @ x if wants_weight else None
-    return (
-        _times_transposed(top_grad, weight.t()) if wants_x else None,
-        _times_transposed(top_grad.t(), x.t()) if wants_weight else None,
-    )
-
-
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`right` is read where it lies, by rows or by columns."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
@@ -92,5 +78,8 @@ class OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, top_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        grads = linear_gradients(top_grad, x, weight, wants_x, wants_weight)
-        return *grads, top_grad.sum(0) if wants_bias else None
+        return (
+            _times_transposed(top_grad, weight.t()) if wants_x else None,
+            _times_transposed(top_grad.t(), x.t().contiguous()) if wants_weight else None,
+            top_grad.sum(0) if wants_bias else None,
+        )

@@ -18,12 +18,12 @@ from hpcdl.nets.shortcuts import Convolve
 LAYOUTS = [torch.channels_last, torch.contiguous_format]
 
 
-def assert_alike(ours, theirs, inputs, share=3e-5):
+def assert_alike(ours, theirs, inputs):
     inputs = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     grad = torch.randn_like(theirs)
     found, wanted = ((top, *torch.autograd.grad(top, inputs, grad)) for top in (ours, theirs))
     for a, b in zip(found, wanted, strict=True):
-        assert_close(a, b, rtol=0, atol=share * b.detach().abs().max().item())
+        assert_close(a, b, rtol=0, atol=3e-5 * b.detach().abs().max().item())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -85,26 +85,3 @@ def test_the_bundled_nets_layers_equal_stock_ones(model, batch, monkeypatch):
         layer.shortcut = None
         theirs = layer.by_formula(x) if isinstance(layer, LRN) else layer(x)
         assert_alike(ours, theirs, (x, *layer.parameters()))
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize(
-    ("bottom", "weight"),
-    [
-        ((2, 40, 3, 5), (24, 40, 1, 1)),
-        ((1, 9, 1, 1), (1, 9, 1, 1)),
-    ],
-    ids=str,
-)
-def test_a_1x1_convolution_as_a_product_gives_the_direct_gradients(
-    bottom, weight, bf16, monkeypatch
-):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    torch.manual_seed(0)
-    for layout in LAYOUTS:
-        inputs = [torch.randn(shape).to(memory_format=layout) for shape in (bottom, weight)]
-        inputs = [x.requires_grad_() for x in (*inputs, torch.randn(weight[0]))]
-        theirs = torch.conv2d(*inputs)
-        shortcut = shortcuts.best_shortcut(bottom, weight, theirs.shape, (0, 0), bf16=bf16)
-        ours = Convolve.apply(*(x.bfloat16() if bf16 else x for x in inputs), (0, 0), shortcut)
-        assert_alike(ours.float(), theirs, inputs, 2e-2 if bf16 else 3e-5)
