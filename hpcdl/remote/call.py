@@ -40,7 +40,7 @@ def forward(host: str, arguments: Sequence[str]) -> int:
     """Run `hpcdl ARGUMENTS` there, and return its exit code."""
     is_attached = arguments[0] in _READS_STDIN
     header = {"task": "command", "arguments": list(arguments), "is_attached": is_attached}
-    with calling(Connection(host), header) as call:
+    with calling(Connection(host, is_polling=only_reads(header)), header) as call:
         return call.finish()
 
 
@@ -60,9 +60,9 @@ def calling(
     age = "kept" if not script and only_reads(header) else "fresh"
     laptop = places.state_file("ssh", connection.socket).name
     words = [__version__, laptop, age, script, *(arguments if script else [json.dumps(header)])]
-    command = connection.session(shell_line(shell_script("start.sh"), words), terminal=terminal)
+    line = shell_line(shell_script("start.sh"), words)
     for is_first in (True, False):
-        with Call(connection, command, header) as call:
+        with Call(connection, connection.session(line, terminal=terminal), header) as call:
             if call.begin():
                 yield call
                 return

@@ -6,6 +6,8 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -28,14 +30,30 @@ class LinkError(HpcdlError):
 class Connection:
     """It is the user's own if ~/.ssh/config gives this host a ControlPath."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, *, is_polling: bool = False) -> None:
+        """Polling first tries the socket that it last used, to save asking ssh for its settings."""
         if host.startswith("-") or not re.fullmatch(r"[^\s\0]+", host):
             raise InputError(f"--remote cannot be {host!r}. Put ssh's options in ~/.ssh/config.")
-        self.host, self._settings = host, _settings_for(host)
+        self.host, self.socket = host, ""
+        with suppress(OSError, ValueError):
+            date, socket = os.fsdecode(self._note.read_bytes()).split("\n")
+            self.socket = socket if is_polling and date == _date_of_config() else ""
+        self.socket = self.socket or self._find_socket()
+
+    @property
+    def _note(self) -> Path:
+        return places.state_file("sockets", self.host)
+
+    @cached_property
+    def _settings(self) -> dict[str, str]:
+        return _settings_for(self.host)
+
+    def _find_socket(self) -> str:
         names = ("hostname", "user", "port", "proxyjump", "proxycommand")
         own = places.state_file("ssh", *map(self._settings.get, names))
-        self._lock = own.with_suffix(".lock")
-        self.socket = self._settings.get("controlpath") or str(_short_enough(own))
+        socket = self._settings.get("controlpath") or str(_short_enough(own))
+        places.keep(self._note, os.fsencode(f"{_date_of_config()}\n{socket}"))
+        return socket
 
     def session(self, command: str, *, terminal: bool = False) -> list[str]:
         """The words that run `command` over the open connection, or fail at once."""
@@ -52,7 +70,8 @@ class Connection:
         return self.control("check").returncode == 0
 
     def open(self, *, may_prompt: bool = True) -> None:
-        with places.one_at_a_time(self._lock):
+        self.socket = self._find_socket()
+        with places.one_at_a_time(places.state_file("ssh", "lock", self.socket)):
             if not self.is_open():
                 self._authenticate(may_prompt and _has_someone_to_ask())
 
@@ -103,6 +122,12 @@ def _has_someone_to_ask() -> bool:
 
 def _options(*settings: str) -> list[str]:
     return [f"-o{setting}" for setting in settings]
+
+
+def _date_of_config() -> str:
+    with suppress(OSError):
+        return str(os.stat(os.path.expanduser("~/.ssh/config")).st_mtime_ns)
+    return ""
 
 
 def _settings_for(host: str) -> dict[str, str]:

@@ -102,7 +102,7 @@ def test_the_files_paths_are_the_projects_from_any_of_its_folders(asked, monkeyp
         ("- gpus", "", "write 'key: value' lines"),
         ("presets: {a: {remote: b}}", "", "cannot be in a preset"),
         ("presets: {debug: {}}", "--preset debgu", "Did you mean 'debug'?"),
-        ("", "--without gpsu", "Did you mean 'gpus'?"),
+        ("", "--without ndoes", "Did you mean 'nodes'?"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(asked, text, flags, words):
