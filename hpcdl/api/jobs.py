@@ -1,9 +1,7 @@
 """Queueing runs, and following them."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +46,7 @@ class JobHandle(Status):
 
 def submit(request: "Request") -> JobHandle:
     """Queue one run. Raises InputError, with nothing queued, if it could not work."""
-    if request.sweep:
+    if request.is_sweep:
         raise ValueError("a sweep has several runs: call submit_sweep")
     return submit_sweep(request)[0]
 
@@ -83,6 +81,15 @@ def resume(run: RunName, **changes: Any) -> JobHandle:
 
     resume.resume(found := _find(run), changes)
     return just_queued(found)
+
+
+def resume_sweep(sweep: RunName, **changes: Any) -> list[JobHandle]:
+    """Queue a sweep's unfinished runs again, and return those. It takes a single run too."""
+    from hpcdl.queueing import resume_sweep
+
+    if len(runs := _find_all([sweep])) == 1:
+        return [resume(runs[0], **changes)]
+    return [just_queued(run) for run in resume_sweep.resume_sweep(runs, changes)]
 
 
 def status(run: RunName) -> JobHandle:
@@ -142,17 +149,11 @@ def stream_logs(run: RunName, *, rank: int | None = None, follow: bool = False) 
 
 
 def why(run: RunName) -> "Explanation":
-    """Of a sweep: how many runs are in each state, and the reason of the first unfinished one."""
+    from hpcdl.monitor.sweeps import explain_sweep
     from hpcdl.monitor.why import explain
 
-    if len(found := status_all([run])) == 1:
-        return explain(found[0])
-    first = min(found, key=lambda one: (one.state == "completed", one.may_be_alive))
-    counts = Counter(one.state for one in found)
-    tally = ", ".join(f"{count} {state}" for state, count in counts.items())
-    reason = explain(first)
-    detail = "" if first.state == "completed" else f" {first.name}: {reason.summary}"
-    return replace(reason, summary=f"Of the sweep's {len(found)} runs: {tally}.{detail}")
+    found = status_all([run])
+    return explain_sweep(found, explain) if len(found) > 1 else explain(found[0])
 
 
 def cancel(run: RunName) -> JobHandle:

@@ -58,13 +58,16 @@ LAUNCH: Group = {
     "time": "1:30:00|90m|2h | The walltime.",
     "grace": "SECONDS | How long before the walltime to stop.",
     "stall_timeout": "SECONDS | End the attempt if a rank is silent this long.",
+    "idle_timeout": "TIME | End the job if its GPUs, or else its cores, do nothing this long.",
+    "restarts": "Restarts inside the allocation, after a killed rank or a stall.",
 }
 OWN_COMMAND: Group = {
     "env": "NAME=VALUE | For the ranks; repeatable.",
     "before": "SCRIPT | Run once on each node, first.",
     "archive": "FILE | Unpacked on each node; bin/ on PATH.",
+    "data": "NAME=PATH | Copied or unpacked to each node's disk, as {NAME}; repeatable.",
     "container": "IMAGE | Run the ranks in Apptainer.",
-    "requeue": "Warn the command before the walltime; continue it on exit 75.",
+    "requeue": "Warn the command before the walltime, and continue it in a new job.",
     "signal": "USR1 | The signal that warns the command.",
 }
 JOB: Group = {
@@ -75,16 +78,30 @@ JOB: Group = {
     "conda": "ENV | To `conda activate`.",
     "venv": "DIR | A virtual environment.",
     "stage": "PATH | Freeze this code now; repeatable.",
-    "sweep": "KEY=A,B | A run for each value; repeatable.",
+    "trial": "TIME | Run this briefly first; the job starts only if that does not fail.",
+    "skip_checks": "Do not check the script's imports and launcher.",
+    "after": "RUN | Start only once this has completed.",
+    "after_any": "RUN | Start only once this has ended, however it ended.",
+    "max_attempts": "How often a job may outlive its walltime.",
+    "retries": "New jobs after a node failure.",
+}
+SWEEP: Group = {
+    "sweep": "KEY=A,B | A run for each value, or KEY=log|uniform|int:LOW:HIGH; repeatable.",
+    "points": "FILE | A run for each row of this CSV or JSON Lines file.",
+    "samples": "N | Draw this many of the sweep's points at random.",
+    "seed": "Another seed gives other samples.  [default: 0]",
+    "throttle": "Runs of a sweep at a time; with --pack, allocations.",
+    "pack": "N | Runs of a sweep at a time in each allocation.",
+    "runs_per_gpu": "N | Packed runs that share each GPU.",
+    "run_time": "TIME | A packed run starts only if this much walltime is left.",
     "metric": "NAME | What the runs are ranked by.",
     "goal": "min|max | Which end of the metric is best.",
-    "throttle": "Runs of a sweep at a time.",
-    "after": "RUN | Start only once this has completed.",
-    "max_attempts": "How often a job may outlive its walltime.",
-    "retries": "Restarts after a node failure.",
+    "halving": "Stop the worst runs early, by --metric.",
+    "first_rung": "STEP | Where --halving first compares the runs.",
 }
 EVERY: Group = {
-    **SIZE, **RANKS, **QUEUE, **JOB, **NAMING, **CLUSTER, **TRAINING, **OWN_COMMAND, **LAUNCH
+    **SIZE, **RANKS, **QUEUE, **JOB, **SWEEP,
+    **NAMING, **CLUSTER, **TRAINING, **OWN_COMMAND, **LAUNCH,
 }  # fmt: skip
 
 command = click.argument("command", nargs=-1, metavar="[-- COMMAND...]")

@@ -5,7 +5,7 @@ attempts can run side by side.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from hpcdl.base.errors import HpcdlError
@@ -16,6 +16,7 @@ from hpcdl.launch.console import Console
 from hpcdl.launch.context import Context
 from hpcdl.launch.signals import SignalInbox
 from hpcdl.launch.supervisor.loop import Supervisor
+from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd
@@ -24,10 +25,17 @@ from hpcdl.runs.record import Job
 from hpcdl.runs.snapshots import newest_iteration
 
 
-def begin_attempt(run: RunDir, part: Slice) -> leases.Lease:
+def begin_attempt(run: RunDir, part: Slice, attempt: int | None = None) -> leases.Lease:
     """Take the run directory. Raises InputError if another job is writing there."""
     hosts = tuple(dict.fromkeys(host.name for host in part.hosts))
-    return leases.take_lease(run, deadline=part.deadline, hosts=hosts, ranks=part.size)
+    return leases.take_lease(
+        run,
+        deadline=part.deadline,
+        hosts=hosts,
+        ranks=part.size,
+        packer=part.packer,
+        attempt=attempt,
+    )
 
 
 def run_attempt(
@@ -39,15 +47,21 @@ def run_attempt(
     signals: SignalInbox,
     console: Console | None,
     recovery: Sequence[str] = (),
+    will_restart: Callable[[AttemptEnd], bool] = lambda end: False,
 ) -> AttemptEnd:
-    """The caller records the end. `recovery` is run on another node if this one goes down."""
+    """The caller records the end.
+
+    `recovery` is run on another node if this one goes down, with the attempt's number added.
+    """
+    recovery = recovery and [*recovery, str(lease.attempt)]
     clock = Clock(part.deadline, part.job_limit, longest_poll=timers().walltime_poll)
     context = Context(
         run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
     )
     with run.held() as held, clock.running():
         with _renewing(held, lease, clock) as called_off, closing(Output(held, console)) as output:
-            end = Supervisor(context, output).supervise(signals, called_off, recovery)
+            supervisor = Supervisor(context, output, Observer(context, held, output))
+            end = supervisor.supervise(signals, called_off, recovery, will_restart)
         if end.state != "completed" and submissions.is_cancelled(held):
             end = AttemptEnd(
                 state="cancelled", cause="cancelled", attempt=end.attempt, resumable=end.resumable

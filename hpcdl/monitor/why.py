@@ -14,10 +14,12 @@ from hpcdl.base.quoting import quote
 from hpcdl.monitor.explanations import Explanation, explain_end
 from hpcdl.monitor.lifecycle import Doubt, Phase, was_cancelled
 from hpcdl.monitor.progress import duration
+from hpcdl.monitor.remarks import with_remarks
 from hpcdl.monitor.status import Status, statuses
+from hpcdl.monitor.sweeps import explain_packed
 from hpcdl.monitor.watch import dependency_state
 from hpcdl.runs import submissions
-from hpcdl.runs.attempts import AttemptEnd, Cause
+from hpcdl.runs.attempts import SUCCEEDED, AttemptEnd, Cause
 from hpcdl.runs.dependencies import awaited
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
@@ -34,15 +36,22 @@ _DOUBTS = {
 
 
 def explain(status: Status) -> Explanation:
+    return with_remarks(_explain_state(status), status.run, status.facts.submission)
+
+
+def _explain_state(status: Status) -> Explanation:
     run, end = status.run, status.end
     if status.state == "unknown" and (status.query_error or status.doubt):
         return _unknown(status)
     if status.phase is Phase.RUNNING:
         return Explanation("running", "The job is running.", f"`hpcdl logs -f {quote(run.path)}`")
+    if status.packer and not (status.is_recorded or status.facts.cancellation):
+        return explain_packed(status, explain)
     if status.phase in (Phase.QUEUED, Phase.STUCK):
         return _dependency(status) or _in_queue(status)
     if end and not end.continued:
-        return _explained(_with_memory_evidence(end, _cause(status, "")), run)
+        found = _explained(_with_memory_evidence(end, _cause(status, "")), run)
+        return (end.cause == "dependency" and _failed_trial(status)) or found
     if (failure := submissions.setup_failure(run)) is not None:
         is_module = "module load" in failure
         advice = "Check the name with `module avail`" if is_module else "Fix that"
@@ -51,7 +60,17 @@ def explain(status: Status) -> Explanation:
         return Explanation(cause, summary, f"{advice}, then submit again.")
     if was_cancelled(status.facts):
         return _explained(AttemptEnd(state="cancelled", cause="cancelled"), run)
-    return _dependency(status) or _after_leaving(status)
+    return _failed_trial(status) or _dependency(status) or _after_leaving(status)
+
+
+def _failed_trial(status: Status) -> Explanation | None:
+    for other in statuses(awaited(status.run, summary_or_blank(status.run).request.after)):
+        with suppress(HpcdlError):
+            if other.state == "failed" and read_job(other.run).is_trial:
+                summary = f"Its trial failed, so it never started. {explain(other).summary}"
+                advice = f"Read `hpcdl logs {quote(other.run.path)}`, fix that, and submit again."
+                return Explanation("dependency", summary, advice)
+    return None
 
 
 def _explained(end: AttemptEnd, run: RunDir) -> Explanation:
@@ -79,12 +98,14 @@ def _unknown(status: Status) -> Explanation:
 
 
 def _dependency(status: Status) -> Explanation | None:
-    after = summary_or_blank(status.run).request.after
-    for other in statuses(awaited(status.run, after)):
+    request = summary_or_blank(status.run).request
+    for other in statuses(awaited(status.run, request.after)):
+        may_fail = str(other.run.path) in request.after_any
         if other.may_be_alive and status.state == "pending":
             summary = f"The job waits for {other.run.path}, which is {other.state}."
-            return Explanation("pending", summary, "It starts when that run has completed.")
-        if other.state != "completed" and not status.lease:
+            advice = f"It starts when that run has {'ended' if may_fail else 'completed'}."
+            return Explanation("pending", summary, advice)
+        if other.state not in SUCCEEDED and not (may_fail or status.lease):
             end = AttemptEnd(state="cancelled", cause="dependency", detail=dependency_state(other))
             return _explained(end, status.run)
     return None

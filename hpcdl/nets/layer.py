@@ -27,6 +27,7 @@ class Context:
 
     seed: int = 0
     step: Step = Step(0)  # noqa: RUF009 (immutable)
+    label_smoothing: float = 0.0
 
 
 class Tally(NamedTuple):
@@ -52,6 +53,10 @@ class Layer(nn.Module):
     can_overwrite: bool = False
     # With `precision: bf16`, other layers are given float32 and compute in it.
     takes_bf16: bool = False
+    # A bottom whose values the host needs. Where the net can tell them before a pass on a GPU,
+    # it leaves them in `previewed`, and the layer need not wait for the GPU.
+    previewed_bottom: ClassVar[int | None] = None
+    previewed: Tensor | None = None
 
     def __init__(self, spec: LayerSpec, shapes: Sequence[Shape], context: Context) -> None:
         super().__init__()
@@ -94,6 +99,10 @@ class Layer(nn.Module):
     def tally(self, *bottoms: Tensor) -> list[Tally] | None:
         """For a layer whose tops are averages over the batch, each top as a ratio."""
         return None
+
+    def can_absorb(self, follower: "Layer") -> bool:
+        """Whether `forward(absorbed=follower)` gives the top of this sole reader of its own."""
+        return False
 
     def check_indices(self, bottom: int, blob: Tensor) -> None:
         """Refuse labels or word numbers that are out of range, before they go to a GPU."""

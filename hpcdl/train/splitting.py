@@ -15,6 +15,7 @@ from hpcdl.data.order import rank_slice
 from hpcdl.engines.base import Engine
 from hpcdl.nets.layers.linear import Convolution, InnerProduct
 from hpcdl.nets.net import Net
+from hpcdl.nets.products import autocast
 from hpcdl.nets.products import linear as multiply
 from hpcdl.train import collectives
 from hpcdl.train.weights import Weight, learnable
@@ -55,6 +56,8 @@ class SplitLayers:
         parts: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
         splits = parallel in ("model", "hybrid") and engine.size > 1
         for layer in splittable(net, parallel, engine.size) if splits else []:
+            if isinstance(layer, Convolution):
+                layer.may_pool = False
             part = _Part(layer, engine)
             parts |= {id(layer.get_parameter(k)): (v, part.sizes) for k, v in part.blobs.items()}
             if parallel == "hybrid":
@@ -133,5 +136,6 @@ class _Part:
             rows = slice(max(start, 0), min(start + outputs, len(weight)))
             if rows.start < rows.stop:
                 our_bias = None if bias is None else bias[rows]
-                tops.append(torch.convolution(channels, weight[rows], our_bias, *geometry))
+                operands = autocast(channels, weight[rows], our_bias)
+                tops.append(torch.convolution(*operands, *geometry))
         return torch.cat(tops, 1) if len(tops) > 1 else tops[0]
