@@ -42,13 +42,6 @@ def format_mib(mib: int) -> str:
     return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
 
 
-def format_size(size: int) -> str:
-    """Bytes, as `du -h` writes them."""
-    power = min(max(1, (size.bit_length() - 1) // 10), 4)
-    amount = size / 1024**power
-    return f"{amount:.{int(amount < 10)}f}{' KMGT'[power]}"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

@@ -8,7 +8,7 @@ import click
 
 from hpcdl.base.errors import EXIT_FAILED
 from hpcdl.base.log import note
-from hpcdl.base.units import counted, format_size, parse_seconds
+from hpcdl.base.units import counted, format_bytes, parse_seconds
 from hpcdl.cli import options
 from hpcdl.cli.tables import print_columns
 
@@ -45,9 +45,11 @@ def command(
         listed = [{"run": str(one.folder), "bytes": one.size} for one in going]
         print(json.dumps({"runs": listed, "bytes": size, "deleted": yes}))
     elif going:
-        cells = [(one.state, age(one.ended_at), format_size(one.size), one.folder) for one in going]
+        cells = [
+            (one.state, age(one.ended_at), format_bytes(one.size), one.folder) for one in going
+        ]
         print_columns([("STATE", "ENDED", "SIZE", "RUN"), *cells])
-        total = f"{format_size(size)} in {counted(count, 'run')}"
+        total = f"{format_bytes(size)} in {counted(count, 'run')}"
         print(f"Freed {total}." if yes else f"With --yes, this would free {total}.")
     else:
         note(f"There is nothing to delete that has been over for {least} or more.")

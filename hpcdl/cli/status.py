@@ -71,7 +71,7 @@ def _print_table(shown: Sequence["Status"], found: Sequence["Status"]) -> None:
         for text in read_warnings(status.run).values():
             warn(f"{status.name}: {text}")
     if left_out := len(found) - len(shown):
-        note(f"`hpcdl status --all` shows {counted(left_out, 'older run')} too.")
+        note(f"`hpcdl status --all` shows {counted(left_out, 'more run')}.")
 
 
 def _to_json(status: "Status") -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Which runs a list shows, in what order, and the few words that tell them apart."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -9,10 +10,12 @@ from hpcdl.monitor import ranking
 from hpcdl.monitor.progress import duration
 from hpcdl.monitor.status import Status
 from hpcdl.runs.catalog import created_at
+from hpcdl.runs.directory import RunDir
 from hpcdl.runs.summary import Summary
 
 RECENT_SECONDS = 7 * 86400
 MOST_RECENT = 20
+MOST_OF_A_SWEEP = 10
 
 
 def matching(found: Sequence[Status], states: Collection[str], name: str | None) -> list[Status]:
@@ -30,10 +33,24 @@ def newest_first(found: Sequence[Status]) -> list[Status]:
 
 def current(found: Sequence[Status]) -> list[Status]:
     """Those that may be alive, and those that ended last, if that was lately."""
+    found = _few_of_each_sweep(found)
     ends = {status.run: last_active_at(status) for status in found if not status.may_be_alive}
     latest = sorted(ends, key=ends.__getitem__, reverse=True)[:MOST_RECENT]
     recent = {run for run in latest if time.time() - ends[run] < RECENT_SECONDS}
     return [status for status in found if status.may_be_alive or status.run in recent]
+
+
+def _few_of_each_sweep(found: Sequence[Status]) -> list[Status]:
+    """Its running ones, then its failed ones: ten thousand must not hide all else."""
+    by_folder = defaultdict(list)
+    for status in found:
+        by_folder[status.run.path.parent].append(status)
+    hidden: set[RunDir] = set()
+    for folder, runs in by_folder.items():
+        if len(runs) > MOST_OF_A_SWEEP and RunDir(folder).sweep_file.exists():
+            runs.sort(key=lambda one: (one.state != "running", one.state != "failed", one.run.path))
+            hidden.update(status.run for status in runs[MOST_OF_A_SWEEP:])
+    return [status for status in found if status.run not in hidden]
 
 
 def last_active_at(status: Status) -> float:

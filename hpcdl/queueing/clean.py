@@ -17,7 +17,7 @@ from hpcdl.monitor.status import Status, recorded_status, statuses
 from hpcdl.runs import catalog
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.files import read_json
-from hpcdl.runs.packs import packers_in
+from hpcdl.runs.packs import packers_in, packers_of
 
 _RECORDS = ("run.json", "sweep.json")
 _CLOCK_SKEW_SECONDS = 60
@@ -40,7 +40,7 @@ class Cleaning:
 def plan(runs: list[RunDir], older_than_seconds: float, states: Collection[str]) -> list[Cleaning]:
     """Those that are old enough and in these states, oldest first. Some may have to be kept."""
     sweeps = {run.path.parent: run for run in runs}.values()
-    related = [*chain(*map(_siblings, sweeps), *map(_followers, runs))]
+    related = [*chain(*map(_siblings, sweeps), *map(_followers, runs), packers_of(runs))]
     known = {one.run: one for one in statuses(list({*runs, *related, *catalog.known_runs()}))}
     users = {run: _paths_in_use(run) for run, status in known.items() if status.may_be_alive}
     chosen = [
@@ -121,7 +121,7 @@ def _texts_in(value: object) -> Iterator[str]:
 def _needed(folder: Path, users: dict[RunDir, set[Path]]) -> str | None:
     real, is_member = folder.resolve(), RunDir(folder.parent).sweep_file.exists()
     for user, paths in users.items():
-        if is_member and user.path.parent == folder.parent:
+        if user.path.is_relative_to(folder.parent if is_member else folder):
             return "its sweep is not over"
         if real in paths:
             return f"{user.path} waits for it or uses its files"
@@ -141,18 +141,18 @@ def _not_ours(folder: Path, members: Sequence[RunDir]) -> str | None:
             return f"{place} is a working folder, and not only a run's"
     if strays := [run for run in members if not run.path.resolve().is_relative_to(real)]:
         return f"{strays[0].path} leads out of it"
-    if earlier := _there_before(members[0]):
+    if earlier := _there_before(folder, members[0]):
         return f"{earlier} was there before the run"
     return None
 
 
-def _there_before(run: RunDir) -> Path | None:
+def _there_before(folder: Path, run: RunDir) -> Path | None:
     """--run-dir may name a folder that has files. A job can set the date of one, but not this."""
     with suppress(OSError):
         first = min(path.stat().st_ctime for path in (run.record_file, *run.submissions.glob("*")))
         began = min(first, catalog.created_at(run)) - _CLOCK_SKEW_SECONDS
         own = (run.logs, run.attempts, run.leases, run.submissions)
-        strangers = (path for path in sorted(run.path.iterdir()) if path not in own)
+        strangers = (path for path in sorted(folder.iterdir()) if path not in own)
         return next((path for path in strangers if path.lstat().st_ctime < began), None)
     return None
 

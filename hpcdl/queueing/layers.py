@@ -20,7 +20,7 @@ _DISPLACED = {
     "gpus": "cpu gpu",
     "gpu": "cpu",
     "gpu_type": "cpu",
-    "solver": "command",
+    "solver": "command data",
     "command": "solver overrides weights snapshot global_batch parallel keep stage_data",
     "conda": "venv",
     "venv": "conda",

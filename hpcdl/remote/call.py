@@ -83,9 +83,9 @@ def shell_line(script: str, words: Sequence[str]) -> str:
         unsafe = rb"[^ -~]|['!\\]"
         return re.sub(unsafe, lambda one: b"\\x%02x" % one[0][0], os.fsencode(text)).decode()
 
-    decode = 'for w; do printf -v w %b "$w."; a+=("${w%.}"); done; set -- "${a[@]:1}"; eval "$a"'
+    decode = 'for _w; do printf -v _w %b "$_w."; _a+=("${_w%.}"); done; set -- "${_a[@]:1}"'
     quoted = " ".join(f"'{escaped(word)}'" for word in (script, *words))
-    return f"exec bash --norc -c 'unset a w; {decode}' hpcdl {quoted}"
+    return f"exec bash --norc -c '{decode}; eval \"$_a\"' hpcdl {quoted}"
 
 
 class Call:

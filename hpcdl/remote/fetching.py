@@ -10,7 +10,7 @@ from pathlib import Path
 from hpcdl.base.errors import HpcdlError, InputError
 from hpcdl.base.files import make_folder
 from hpcdl.base.log import note
-from hpcdl.base.units import counted, format_size
+from hpcdl.base.units import counted, format_bytes
 from hpcdl.remote import places, wire
 from hpcdl.remote.call import Call, calling
 from hpcdl.remote.ssh import Connection, LinkError
@@ -40,7 +40,7 @@ def fetch(host: str, run: str, folder: Path | None) -> Path:
                 f"cannot write {error.filename or folder}: {error.strerror}. "
                 "Free some space or check the permissions, and repeat the command."
             ) from None
-    note(f"Fetched {counted(count, 'file')}, {format_size(size)}, from {host}:{listing['folder']}")
+    note(f"Fetched {counted(count, 'file')}, {format_bytes(size)}, from {host}:{listing['folder']}")
     if listing["is_live"]:
         note("The run is not over. Repeat the command later for the rest.")
     return folder
@@ -125,5 +125,5 @@ class _Meter:
     def add(self, size: int) -> None:
         self.done += size
         if time.monotonic() - self._shown_at > _PROGRESS_SECONDS and sys.stderr.isatty():
-            note(f"{format_size(self.done)} of {format_size(max(self.done, self.total))}")
+            note(f"{format_bytes(self.done)} of {format_bytes(max(self.done, self.total))}")
             self._shown_at = time.monotonic()

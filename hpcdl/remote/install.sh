@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154
-# Run by start.sh, which sets $cores and $version. It makes a venv, and installs the wheels on stdin.
+# Run by start.sh, which sets two variables. It makes a venv, and installs the wheels on stdin.
 # Arguments: the venv's name, a Python or nothing, the size of the wheels' tar file, pip's arguments.
 # Queued jobs use the venv that they were submitted from, so another build gets another.
+cores=$hpcdl_cores
 venv=$cores/$1 chosen=$2 size=$3
 shift 3
 printf '\036ready\036' >&2
@@ -25,6 +26,6 @@ print(*p.python_version_tuple()[:2], p.machine(), p.libc_ver()[1] or "2.17")'
     tail -n 4 "$wheels/said"
     exit 12
 fi
-"$venv/bin/hpcdl" --version >/dev/null && ln -sfn "${venv##*/}" "$cores/$version" || exit 1
+"$venv/bin/hpcdl" --version >/dev/null && ln -sfn "${venv##*/}" "$cores/$hpcdl_version" || exit 1
 echo "$venv"
 exit 0

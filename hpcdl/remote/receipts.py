@@ -100,7 +100,9 @@ def _left_by(receipt: Receipt, last_beat: float) -> Path | None:
     for folder, runs in catalog.whole_sweeps(catalog.known_runs()).items():
         if not receipt.began_at <= catalog.created_at(runs[0]) <= last_beat + _SILENT_SECONDS:
             continue
-        origin, asked = read_origin(runs[0]), read_job(runs[0]).request
+        if (job := read_job(runs[0])).is_trial:
+            continue
+        origin, asked = read_origin(runs[0]), job.request
         if origin and origin.token == receipt.token:
             return folder
         # The origin is written last, so a killed call leaves none, or that of an earlier start.

@@ -11,7 +11,7 @@ from typing import Any
 from hpcdl.base.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError
 from hpcdl.base.files import write_text
 from hpcdl.base.log import note, warn
-from hpcdl.base.units import counted, format_size
+from hpcdl.base.units import counted, format_bytes
 from hpcdl.remote import places, wire
 from hpcdl.remote.call import Call, EndedThere, calling, mismatch
 from hpcdl.remote.parcel import Parcel, pack
@@ -101,7 +101,7 @@ def _submit(call: Call, parcel: Parcel, ticket: Ticket, *, is_repeated: bool) ->
     size = sum(_send_file(call, parcel.top / name) for name in reply["wanted"])
     if count := len(reply["wanted"]):
         note(
-            f"Sent {counted(count, 'file')}, {format_size(size)}, to {call.host}:{reply['folder']}"
+            f"Sent {counted(count, 'file')}, {format_bytes(size)}, to {call.host}:{reply['folder']}"
         )
     ticket.hand_in()
     wire.send(call, {"gone": gone, "token": ticket.token, "git": parcel.git})

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2015,SC2016
 # The first thing that runs on the cluster. It travels on ssh's command line, without its comments.
 # Arguments: the laptop's version, a name for the laptop, `fresh` or `kept`, a script, and its own.
-version=$1 laptop=$2 age=$3 script=$4
+# Names that are used after the login's variables have been set begin with hpcdl.
+hpcdl_version=$1 laptop=$2 age=$3 hpcdl_script=$4
 shift 4
 printf '\036started\036'
 
@@ -44,13 +45,13 @@ unset HPCDL_LOGIN
 eval "$login" 2>/dev/null
 export SHLVL=3 # or each `bash -c` would take itself for ssh's shell, and read ~/.bashrc
 
-cores=${HPCDL_PROJECTS:-hpcdl-projects}
-cores=${cores/#\~/$HOME}
-[[ $cores == /* ]] || cores=$HOME/$cores
-cores=$cores/.core
-[[ $script ]] && eval "$script"
+hpcdl_cores=${HPCDL_PROJECTS:-hpcdl-projects}
+hpcdl_cores=${hpcdl_cores/#\~/$HOME}
+[[ $hpcdl_cores == /* ]] || hpcdl_cores=$HOME/$hpcdl_cores
+hpcdl_cores=$hpcdl_cores/.core
+[[ $hpcdl_script ]] && eval "$hpcdl_script"
 
-for hpcdl in "$cores/$version/bin/hpcdl" "$(type -P hpcdl)" "$HOME/.local/bin/hpcdl"; do
+for hpcdl in "$hpcdl_cores/$hpcdl_version/bin/hpcdl" "$(type -P hpcdl)" "$HOME/.local/bin/hpcdl"; do
     if [[ -x $hpcdl ]]; then
         printf '\036found %s\036' "$hpcdl"
         exec "$hpcdl" --remote-call "$@"

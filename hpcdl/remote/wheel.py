@@ -16,6 +16,7 @@ from hpcdl.base.install import BEYOND_CORE
 from hpcdl.base.version import __version__
 
 NAME = f"hpcdl_core-{__version__}-py3-none-any.whl"
+_PLUGIN = "hydra_plugins/hpcdl_launcher"
 _BUNDLED = ("templates", "models", "labs", "hostfiles", "docs")
 
 
@@ -49,7 +50,7 @@ def build(folder: Path) -> Path:
 
 def _sources() -> Iterator[tuple[str, Path]]:
     package = Path(__file__).parent.parent
-    tops = {"hpcdl": package}
+    tops = {"hpcdl": package, _PLUGIN: package.parent / _PLUGIN}
     if not (package / "_bundled").is_dir():
         tops |= {f"hpcdl/_bundled/{name}": bundled(name) for name in _BUNDLED}
     for name, top in tops.items():

@@ -162,7 +162,7 @@ def created_at(run: RunDir) -> float:
 def newest_here() -> Path:
     """The folder of the newest run or sweep that is in the runs folder or was submitted here."""
     here, top, found = working_folder(), runs_folder(), whole_sweeps(known_runs())
-    for folder in sorted(found, key=lambda one: created_at(found[one][0]), reverse=True):
+    for folder in sorted(found, key=lambda one: created_at(found[one][0]))[::-1]:  # a trial ties
         if folder.is_relative_to(top) or folder == here or started_in(found[folder][0]) == here:
             return folder
     raise InputError(f"no run was submitted in {here}. Name one: `hpcdl status` lists them.")

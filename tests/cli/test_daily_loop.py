@@ -72,7 +72,7 @@ def test_the_list_is_newest_first_with_age_and_metric_and_can_be_filtered(later)
     assert header.split()[-3:] == ["AGE", "METRIC", "RUN"] and bad.startswith("bad ")
     assert row.split()[-3:] == ["2d03h", "test/accuracy=0.9123", str(good)]
     later(8 * DAY)
-    assert said("status") == "`hpcdl status --all` shows 2 older runs too.\n"
+    assert said("status") == "`hpcdl status --all` shows 2 more runs.\n"
     assert len(json.loads(said("status", "--json"))) == 2
     for flags, names in {
         "--all": "bad good",
@@ -117,7 +117,7 @@ def test_a_command_is_shown_less_its_secrets(words, shown):
 
 
 @pytest.mark.slow
-def test_a_sweeps_name_works_where_a_runs_does():
+def test_a_sweeps_name_works_where_a_runs_does(monkeypatch):
     first, second = finished("sh", "-c", "echo is {x}; exit {x}", name="grid", sweep=["x=0,3"])
     assert [run["run"] for run in json.loads(said("status", "grid", "--json"))] == [
         str(first),
@@ -125,12 +125,15 @@ def test_a_sweeps_name_works_where_a_runs_does():
     ]
     assert re.search(r"(?s)1 <==.*is 0.*2 <==.*is 3", said("logs", "grid"))
     assert said("wait", "grid", status=1).endswith("failed\n")
-    assert "2 runs: 1 completed, 1 failed. grid x=3: Rank 0" in said("why", "grid")
+    assert "2 runs: 1 completed, 1 failed." in said("why", "grid")
     assert f"The newest run here is {first.parent}\n" in said("why")
     assert "nothing to cancel" in said("cancel", "grid")
     assert said("report", "grid", "--output", "all.csv").endswith("all.csv\n")
     with pytest.raises(InputError, match=f"--after {second}: that run is failed"):
         submit("true", after=["grid"])
+    monkeypatch.setattr("hpcdl.monitor.overview.MOST_OF_A_SWEEP", 1)
+    assert re.search(r"(?s)RUN\ngrid x=3 .*shows 1 more run", said("status"))
+    assert "Submitted job" in said("resume", "grid", "--wait", status=1)
     assert "in 2 runs" in said("clean", "grid", "--yes") and not first.parent.exists()
 
 
@@ -143,7 +146,7 @@ def test_clean_lists_then_frees_only_what_is_old_and_follows_no_link(later):
     (good / "model").write_bytes(os.urandom(1 << 20))
     assert "nothing to delete" in said("clean", "--yes")
     later(31 * DAY)
-    assert re.search(r"With --yes, this would free 1\.\dM in 2 runs", said("clean"))
+    assert re.search(r"With --yes, this would free 1\.\d+ MiB in 2 runs", said("clean"))
     assert good.exists() and bad.exists()
     reply = json.loads(said("clean", "--state", "completed", "--yes", "--json"))
     assert [run["run"] for run in reply["runs"]] == [str(good)] and reply["bytes"] > 1 << 20
@@ -179,6 +182,14 @@ def test_clean_keeps_a_folder_that_is_more_than_a_run(monkeypatch):
         f"it holds another run, {outer}/inner",
         "it is a git repository",
     ]
+
+
+@pytest.mark.slow
+def test_the_newest_is_a_job_and_not_its_trial_and_a_packed_sweep_is_cleaned_whole():
+    [run] = finished("true", trial="1m")
+    assert f"The newest run here is {run}\n" in said("why")
+    sweep = finished("echo", "{x}", name="packed", sweep=["x=1,2"], pack=1, cores=1)[0].parent
+    eventually(lambda: said("clean", "packed", "--yes") and not sweep.exists())
 
 
 @pytest.mark.slurm

@@ -46,12 +46,12 @@ def shows(expected, output):
     )
 
 
-def follow(lab):
-    """Returns all that was printed."""
+def follow(lab, where=()):
+    """Returns all that was printed. `where` are words that run a command on another machine."""
     transcript, missing = "", []
     for step in steps_of(lab):
         serves = step.commands.startswith("hpcdl dashboard")
-        output = (_visit if serves else _run)(step.commands)
+        output = _visit(step.commands) if serves else _run(step.commands, where)
         print(f"$ {step.commands}{output}")
         missing += [line for line in step.expected if not shows(line, output.splitlines())]
         transcript += output
@@ -59,9 +59,9 @@ def follow(lab):
     return transcript
 
 
-def _run(commands):
+def _run(commands, where):
     done = subprocess.run(
-        ["bash", "-e", "-o", "pipefail", "-c", commands],
+        [*where, "bash", "-e", "-o", "pipefail", "-c", commands],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -49,7 +49,7 @@ def accuracy(run):
 
 
 def test_each_lab_is_listed_is_followed_by_a_test_and_says_what_each_step_prints():
-    assert [path.name[:6] for path in LABS] == [f"lab{number:02}_" for number in range(1, 10)]
+    assert [path.name[:6] for path in LABS] == [f"lab{number:02}_" for number in range(1, 13)]
     for path in LABS:
         assert any(name.startswith(f"test_{path.name[3:6]}") for name in globals())
         assert path.name in (ROOT / "labs" / "README.md").read_text()
@@ -114,6 +114,14 @@ def test_09_text_sparse_and_spark(lab, monkeypatch):
     monkeypatch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")  # quicker
     lab(9)
     assert accuracy("spark") == pytest.approx(accuracy("sparse"), abs=0.011)
+
+
+@pytest.mark.slurm
+def test_10_from_the_laptop(slurm, laptops):
+    laptop = laptops(slurm)
+    laptop.run("hpcdl", "init", ".")
+    follow(ROOT / "labs" / "lab10_from_the_laptop.md", laptop.words())
+    assert laptop.authentications == 1
 
 
 def test_11_fine_tuning(lab):

@@ -50,7 +50,7 @@ def test_a_job_has_its_words_and_the_login_environment_but_not_the_laptops(lapto
     done = laptop.hpcdl("logs", "--rank", 0)
     given, environment, umask = json.loads(done.stdout)
     assert (given, environment["FROM_PROFILE"], umask) == (words, "a b", 0o27)
-    assert "LAPTOP_KEY" not in environment and "PYTHONPATH" not in environment
+    assert "LAPTOP_KEY" not in environment and "not_linux" not in str(environment)
     assert done.stderr.startswith("The newest run here") and done.stderr.count("\n") == 1
     assert repr(AWKWARD[2]) in laptop.hpcdl("why", AWKWARD[2], status=2).stderr
     assert not list(laptop.folder.rglob("pwned"))
@@ -137,14 +137,22 @@ def test_a_jump_host_is_used_and_outlives_ctrl_c(laptop):
     assert laptop.authentications == 1 + 2
 
 
-def test_a_command_that_reads_a_terminal_gets_one_and_others_leave_stdin_alone(laptop):
-    loop = "while read word; do hpcdl --remote cluster status; echo $word; done"
+def test_a_live_job_is_looked_into_and_only_shell_takes_stdin(laptop):
+    laptop.hpcdl(*JOB, "--", "python", "-uc", "import time; print('began'); time.sleep(600)")
+    eventually(lambda: "began" in laptop.hpcdl("logs").stdout)
+    assert laptop.json("stacks")["groups"][0]["ranks"] == [0]
+    assert "elapsed_seconds" in laptop.json("usage")
+    loop = "while read word; do hpcdl --remote cluster status >&2; echo $word; done"
     assert laptop.run("sh", "-c", loop, input="a\nb\n").stdout == "a\nb\n"
-    # `run` is attached as `shell` is.
-    words = laptop.words("hpcdl", "--remote", "cluster", "run", "--grace", 1, "--")
-    status, shown = in_terminal([*words, "sh", "-c", "echo began; sleep 600"], {"began": "\x03"})
-    assert status not in (0, 255) and "Welcome" not in shown and "\x1e" not in shown
-    eventually(lambda: not laptop.processes_there("sleep 600"))
+    piped = laptop.hpcdl(
+        "shell", "python", "--", "sh", "-c", "cat; exit 255", input="c", status=255
+    )
+    assert (piped.stdout, piped.stderr) == ("c", "")
+    typed = {"Friday": "test -t 0 && echo rank $RANK of $((2 + 2)); exit 7\n"}
+    status, shown = in_terminal(
+        laptop.words("hpcdl", "--remote", "cluster", "shell", "python"), typed
+    )
+    assert status == 7 and "rank 0 of 4" in shown and "\x1e" not in shown
 
 
 @pytest.mark.parametrize(("ending", "status"), [("Ctrl-C", 130), ("kill", -9), ("cut", 255)])

@@ -78,7 +78,7 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     assert "it goes on from there" in laptop.hpcdl("fetch", "one", status=255).stderr
     copy = laptop.project / "runs/one"
     assert not (copy / "model").exists()
-    assert float(re.search(r"([\d.]+)M, from", laptop.hpcdl("fetch", "one").stderr)[1]) < 3
+    assert float(re.search(r"([\d.]+) MiB, from", laptop.hpcdl("fetch", "one").stderr)[1]) < 3
     assert (copy / "last").read_bytes() == content and not os.path.lexists(copy / "data")
     assert files_in(copy) == sorted(["fetched.json", *files_in(run)])
     assert (copy / "run.json").stat().st_mode & 0o077 == 0
@@ -86,7 +86,7 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     with (run / "model").open("ab") as file:
         file.write(b"more")
     (run / "logs/job.log").write_text("rewritten, and longer than it was " * 9)
-    assert "Fetched 2 files, 0.3K" in laptop.hpcdl("fetch", "one").stderr
+    assert "Fetched 2 files, 310 B" in laptop.hpcdl("fetch", "one").stderr
     for name in ("model", "logs/job.log"):
         assert (copy / name).read_bytes() == (run / name).read_bytes()
     assert "no copy of" in laptop.hpcdl("fetch", "one", ".", status=2).stderr
@@ -94,7 +94,17 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
 
 
 def test_a_sweep_is_submitted_and_fetched_by_its_name(laptop):
-    laptop.hpcdl(*JOB, "--name", "grid", "--sweep", "x=1,2", "--wait", "--", "echo", "x is {x}")
+    laptop.write({"points.csv": "x\n1\n2\n", "set/a": "x is"})
+    flags = [
+        "--name",
+        "grid",
+        "--points",
+        "points.csv",
+        "--data",
+        f"d={laptop.home}/my project/set",
+    ]
+    laptop.hpcdl(*JOB, *flags, "--wait", "--", "sh", "-c", 'echo $(cat "{d}/a") {x}')
+    assert len(laptop.json("best", "grid")["runs"]) == 2
     assert laptop.hpcdl("fetch", "grid", "out").stdout == "out\n"
     assert "x is 2" in laptop.run("hpcdl", "logs", "out").stdout
 

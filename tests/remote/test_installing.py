@@ -56,5 +56,6 @@ def test_the_core_is_installed_from_the_laptop_and_runs_a_job(laptop, tmp_path):
     run = laptop.json("submit", "--wait", "--", "echo", "from the core")["run"]
     assert "from the core" in laptop.hpcdl("logs").stdout
     assert f"PYTHON={venv}/bin/python" in Path(run, "job.sh").read_text()
+    assert list(venv.glob("lib/*/*/hydra_plugins/hpcdl_launcher/*.py"))
     assert "sharc" in laptop.hpcdl("site", "list").stdout
     assert "setup core --add dashboard" in laptop.hpcdl("dashboard", status=2).stderr

@@ -39,6 +39,8 @@ def test_a_two_node_job_is_submitted_followed_explained_and_fetched(cluster, lap
     assert (
         json.loads(laptop.hpcdl("site", "show", "--json").stdout)["scheduler"] == cluster.scheduler
     )
+    assert cluster.scheduler in laptop.hpcdl("doctor", status=None).stdout
+    assert laptop.json("usage")["elapsed_seconds"] > 0
     assert "nothing to cancel" in laptop.hpcdl("cancel", "train").stderr
     assert "no run has" in laptop.hpcdl("why", "nothing", status=2).stderr
     copy = laptop.reach(laptop.hpcdl("fetch", "train").stdout.strip())
