@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +35,8 @@ def _submit(laptop: wire.LaptopStream, header: Header) -> None:
     from hpcdl.runs.origin import Origin
 
     fields, order = _receive_project(laptop, header)
+    is_queued = threading.Event()
+    serving.follow_laptop(laptop.stdin, is_queued.wait)
     known = {"folder": os.environ["PWD"], "git": order["git"], "token": order["token"]}
     origin = convert(known | {"request": fields}, Origin)
     if header["dry_run"]:
@@ -44,11 +47,9 @@ def _submit(laptop: wire.LaptopStream, header: Header) -> None:
     folder, was_queued = receipts.once(
         order["token"], origin.request.run_dir, lambda: jobs.submit_from(origin)[0]
     )
-    if not (runs := runs_in(folder)):
-        raise HpcdlError(f"this command had made {folder}, which is gone. Submit again.")
+    is_queued.set()
     wire.send(laptop, {"folder": str(folder), "was_queued": was_queued})
-    serving.follow_laptop(laptop.stdin)
-    queued = list(map(jobs.just_queued, runs))
+    queued = list(map(jobs.just_queued, runs_in(folder)))
     report_queued(queued, wait=header["wait"], as_json=header["as_json"])
 
 

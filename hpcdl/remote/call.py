@@ -118,7 +118,8 @@ class Call:
             if kind is KeyboardInterrupt and self._out in self._ready and not self._is_attached:
                 with suppress(HpcdlError, subprocess.TimeoutExpired):
                     self.write(INTERRUPT)
-                    self._process.wait(_SECONDS_TO_STOP)
+                    last_words = self._process.communicate(timeout=_SECONDS_TO_STOP)[1]
+                    sys.stderr.write(self._decoder.decode(last_words))
         finally:
             self._process.terminate()
             self._process.__exit__(None, None, None)

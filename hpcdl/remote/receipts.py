@@ -18,6 +18,7 @@ from hpcdl.runs import catalog
 from hpcdl.runs.files import read_typed, write_json
 from hpcdl.runs.origin import read_origin
 from hpcdl.runs.record import read_job
+from hpcdl.runs.submissions import is_cancelled
 
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 90.0  # NFS may show an old date for a minute
@@ -51,7 +52,9 @@ def once(token: str, run_dir: str | None, submit: Callable[[], Path]) -> tuple[P
             write_json(file, to_builtins(receipt), exclusive=True, private=True)
         except FileExistsError:
             if folder := _outcome(file):
-                return folder, True
+                if not all(map(is_cancelled, catalog.runs_in(folder))):
+                    return folder, True
+                file.unlink()  # the user has since cancelled or deleted that run
         else:
             return _submit(file, receipt, submit), False
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -58,17 +59,22 @@ def take_stdin() -> int:
 
 def follow_command(header: dict[str, Any]) -> None:
     if not header["is_attached"]:
-        follow_laptop(take_stdin(), patience=0 if only_reads(header) else _SECONDS_TO_FINISH)
+        patience = 0 if only_reads(header) else _SECONDS_TO_FINISH
+        follow_laptop(take_stdin(), lambda: time.sleep(patience))
 
 
-def follow_laptop(stdin: int, *, patience: float = 0) -> None:
-    """Pass on its Ctrl-C, and end when it has gone. With no terminal, sshd does neither."""
+def follow_laptop(stdin: int, linger: Callable[[], object] = lambda: None) -> None:
+    """Pass on its Ctrl-C, and end when it has gone. With no terminal, sshd does neither.
+
+    If it has gone, `linger` returns when this process may end.
+    """
 
     def watch() -> None:
         with suppress(OSError):
             while (byte := os.read(stdin, 1)) and byte != INTERRUPT:
                 pass
-            time.sleep(0 if byte else patience)
+            if not byte:
+                linger()
         signal.pthread_kill(main, signal.SIGINT)
         time.sleep(60)
         os._exit(EXIT_FAILED)

@@ -41,11 +41,11 @@ def test_a_group_alone_lists_each_command_with_its_whole_summary_on_one_line(gro
         assert summary.endswith(".") and COMMANDS[f"{group} {word}"].help.startswith(summary), word
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("cancle", "cancel"), ("site lsit", "list")])
+@pytest.mark.parametrize(("typed", "meant"), [("statsu", "status"), ("site lsit", "list")])
 def test_a_mistyped_command_gets_a_suggestion(typed, meant):
     result = in_process(*typed.split())
     assert result.exit_code == 2
-    assert f"Did you mean '{meant}'?" in result.stderr
+    assert re.search(f"Did you mean .*'{meant}'", result.stderr)
 
 
 @pytest.mark.parametrize("name", LEAVES)

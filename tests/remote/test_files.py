@@ -4,6 +4,7 @@ import os
 import random
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from hpcdl.remote import wire
 from hpcdl.remote.mirror import Mirror
 from hpcdl.remote.parcel import pack
 from hpcdl.runs.request import Request
+from tests.support import eventually
 
 JOB = ["submit", "--engine", "torch"]
 PROJECT = ".git/HEAD src/a.py conf/a.yaml data/x out/x venv/pyvenv.cfg .hpcdl/x"
@@ -67,6 +69,23 @@ def test_a_link_cut_while_files_go_queues_one_job_with_all_of_them(laptop):
     assert Path(run["run"], "stage/weights").read_bytes() == content
     laptop.hpcdl(*JOB, "--wait", "--", "true")
     assert len(laptop.json("status")) == 2
+
+
+def test_ctrl_c_during_the_checks_queues_nothing_and_the_command_can_be_repeated(laptop):
+    checking, gate = laptop.folder / "checking", laptop.folder / "gate"
+    laptop.add_to_profile(
+        f"module() {{ touch {checking}; until [ -e {gate} ]; do sleep 0.1; done; }}; export -f module"
+    )
+    command = [*JOB, "--module", "slow", "--wait", "--", "true"]
+    with laptop.starting(*command) as first:
+        eventually(checking.exists)
+        first.send_signal(signal.SIGINT)
+        assert first.wait() == 130
+    eventually(lambda: not laptop.processes_there("--remote-call"))
+    gate.touch()
+    assert laptop.json("status") == []
+    assert "no second one" not in laptop.hpcdl(*command).stderr
+    assert len(laptop.json("status")) == 1
 
 
 def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
