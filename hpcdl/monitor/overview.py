@@ -28,7 +28,7 @@ def matching(found: Sequence[Status], states: Collection[str], name: str | None)
 
 
 def newest_first(found: Sequence[Status]) -> list[Status]:
-    return sorted(found, key=lambda status: created_at(status.run), reverse=True)
+    return sorted(found, key=lambda status: created_at(status.run))[::-1]  # a trial ties
 
 
 def current(found: Sequence[Status]) -> list[Status]:

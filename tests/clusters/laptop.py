@@ -182,7 +182,7 @@ def _make_home(folder, name, shell):
 
 def _start(stack, words, folder):
     def stop():
-        for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+        for one in [process, *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 one.kill()
         process.wait()
