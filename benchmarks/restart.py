@@ -59,9 +59,7 @@ def main() -> int:
         os.environ |= {"PATH": f"{commands}:{os.environ['PATH']}", "XDG_STATE_HOME": name}
         for engine in ("torch", "horovod"):
             fresh, restart, stacks = measure(commands, engine)
-            print(
-                f"{engine}: fresh start {fresh:.1f} s, restart {restart:.1f} s, stacks {stacks:.1f} s"
-            )
+            print(f"{engine}: start {fresh:.1f} s, restart {restart:.1f} s, stacks {stacks:.1f} s")
             is_slow |= restart > fresh + 2 or stacks > 5
     return int(is_slow)
 

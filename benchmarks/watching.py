@@ -26,7 +26,8 @@ TRAINING = """
 import itertools, torch, hpcdl
 model = torch.nn.Sequential(torch.nn.Linear(784, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-data = torch.utils.data.DataLoader(torch.randn(50_000, 784), 256, num_workers=2, persistent_workers=True)
+samples = torch.randn(50_000, 784)
+data = torch.utils.data.DataLoader(samples, 256, num_workers=2, persistent_workers=True)
 for step, batch in enumerate(itertools.chain.from_iterable(itertools.repeat(data))):
     optimizer.zero_grad()
     (loss := model(batch).square().mean()).backward()

@@ -4,6 +4,7 @@ It owns nothing of the process. Its console and its signals are handed in, so th
 attempts can run side by side.
 """
 
+import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +19,7 @@ from hpcdl.launch.signals import SignalInbox
 from hpcdl.launch.supervisor.loop import Supervisor
 from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
+from hpcdl.rank.environment import CHECKPOINTS
 from hpcdl.runs import leases, submissions
 from hpcdl.runs.attempts import AttemptEnd
 from hpcdl.runs.directory import RunDir
@@ -68,6 +70,8 @@ def run_attempt(
             )
         if job.training:
             end.iterations = newest_iteration(held)
+        elif end.state == "completed":  # or a new start here would resume from them
+            shutil.rmtree(held.path / CHECKPOINTS, ignore_errors=True)
     return end
 
 

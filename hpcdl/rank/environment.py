@@ -24,6 +24,7 @@ DATA = "HPCDL_DATA_"  # and the NAME of a --data, in capitals: its place on this
 TERMINAL = "HPCDL_TERMINAL"  # the width of the terminal that the launcher passes output on to
 LAUNCH_ID = "HPCDL_LAUNCH_ID"  # the same for all ranks that a scheduler's launcher started together
 
+CHECKPOINTS = "checkpoints.hpcdl"  # the callbacks' folder in the run directory, until it completes
 EXIT_CONTINUE = 75  # EX_TEMPFAIL: stopped early with a checkpoint
 
 ENGINES = ("auto", "horovod", "torch")

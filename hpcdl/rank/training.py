@@ -12,9 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from . import metrics, stopping
-from .environment import REQUEUE, RUN_DIR, heartbeat, is_first_rank, joined_rank
-
-FOLDER = "checkpoints.hpcdl"  # in the run directory, until the run completes
+from .environment import CHECKPOINTS, REQUEUE, RUN_DIR, heartbeat, is_first_rank, joined_rank
 
 _PROGRESS_SECONDS = 10.0
 _calls = itertools.count(1)
@@ -26,7 +24,7 @@ class Training:
     def __init__(self) -> None:
         self.is_managed = not stopping.has_own_handler()  # else it also resumes by itself
         self.may_stop = self.is_managed and REQUEUE in os.environ
-        self.stem = os.path.join(os.environ[RUN_DIR], FOLDER, str(next(_calls)))
+        self.stem = os.path.join(os.environ[RUN_DIR], CHECKPOINTS, str(next(_calls)))
         self.last_step: int | None = None
         self._poll = stopping.Poll()
         self._logged_at = time.monotonic()

@@ -41,6 +41,7 @@ def test_it_outlives_two_walltimes_with_one_curve(slurm, other_venv, script, mon
     assert curve == list(range(1, STEPS + 1))
     status = hpcdl_json("status", "run")
     assert (status["progress"]["iteration"], status["warnings"]) == (STEPS, [])
+    assert not Path("run/checkpoints.hpcdl").exists()
     counts = Counter(seen())
     assert len(counts) == 2 * STEPS
     assert script == "ddp" or set(counts.values()) == {1}  # that one redoes what it had not saved

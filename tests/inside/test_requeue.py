@@ -1,10 +1,20 @@
 """With --requeue any script goes on, and none loops or is wrongly called completed."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from hpcdl.base.timers import timers
+from hpcdl.launch.clock import Clock
+from hpcdl.launch.context import Context
+from hpcdl.launch.supervisor.rank_marks import RankMarks
+from hpcdl.launch.supervisor.stopping import Stopping
+from hpcdl.queueing.foreground import plan_here
+from hpcdl.runs.attempts import AttemptEnd, record_end
+from hpcdl.runs.directory import RunDir
+from hpcdl.runs.request import Request
 from tests.jobs.helpers import ends, log
 from tests.support import hpcdl, hpcdl_json
 
@@ -112,3 +122,16 @@ def test_resume_takes_the_python_that_was_active_at_submission(other_venv):
     hpcdl(*SUBMIT, "--", "python", "-c", says, env=active, status=1)
     hpcdl("resume", "run", "--wait", env={"VIRTUAL_ENV": sys.prefix}, status=1)
     assert log().count(f"] in {other_venv} {other_venv}\n") == 2
+
+
+@pytest.mark.parametrize(("took", "is_warned"), [(None, True), (5, False), (50, True)])
+def test_after_a_quick_exit_0_the_next_warning_comes_later(took, is_warned):
+    """Here 90 s are left, and the grace is 100."""
+    job, part = plan_here(Request(command=["true"], engine="torch", requeue=True, grace=100))
+    run, sent = RunDir(Path.cwd()), []
+    last = AttemptEnd(state="timeout", cause="walltime", reaction="exited", reacted_seconds=took)
+    record_end(run, last)
+    clock = Clock(time.time() + 90)
+    context = Context(run=run, job=job, slice=part, attempt=1, timers=timers(), clock=clock)
+    Stopping(context, RankMarks(), sent.append, print).watch_clock()
+    assert bool(sent) == is_warned

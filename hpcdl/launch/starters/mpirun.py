@@ -95,6 +95,8 @@ def _open_mpi(
         if interface:
             for_ranks["btl_tcp_if_include"] = for_launcher["oob_tcp_if_include"] = interface
 
+    if not mpi.uses_prrte:  # else it spends seconds on ending agents whose ranks were killed
+        for_launcher["orte_allowed_exit_without_sync"] = "1"
     chosen = {*command, *(re.sub("^(OMPI|PRTE)_MCA_", "", n) for n in context.slice.environment)}
     for name, value in (for_launcher | for_ranks).items():
         if mpi.uses_prrte and name in for_launcher:
