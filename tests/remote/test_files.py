@@ -73,9 +73,8 @@ def test_a_link_cut_while_files_go_queues_one_job_with_all_of_them(laptop):
 
 def test_ctrl_c_during_the_checks_queues_nothing_and_the_command_can_be_repeated(laptop):
     checking, gate = laptop.folder / "checking", laptop.folder / "gate"
-    laptop.add_to_profile(
-        f"module() {{ touch {checking}; until [ -e {gate} ]; do sleep 0.1; done; }}; export -f module"
-    )
+    waiting = f"touch {checking}; until [ -e {gate} ]; do sleep 0.1; done"
+    laptop.add_to_profile(f"module() {{ {waiting}; }}; export -f module")
     command = [*JOB, "--module", "slow", "--wait", "--", "true"]
     with laptop.starting(*command) as first:
         eventually(checking.exists)
