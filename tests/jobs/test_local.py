@@ -78,7 +78,7 @@ def test_runs_are_found_by_directory_name_and_id_from_anywhere(monkeypatch):
     monkeypatch.chdir("elsewhere")
     assert hpcdl_json("status", first["job_id"])["run"] == first["run"]
     assert api.status(Path(second["run"]).name).job_id == second["job_id"]
-    ambiguous = hpcdl("status", "my run", status=2).stderr
+    ambiguous = hpcdl("cancel", "my run", status=2).stderr
     assert first["run"] in ambiguous
     assert second["run"] in ambiguous
     assert "Did you mean 'my run'" in hpcdl("why", "my ruin", status=2).stderr
