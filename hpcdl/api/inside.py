@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -61,13 +60,14 @@ def shell(run: jobs.RunName, command: Sequence[str] = (), *, node: str | None = 
     if node and node not in by_host:
         raise InputError(f"--node {node} is not one of the job's. {suggest(node, by_host)}")
     entrance = by_host[node] if node else found[0]
-    entrance.command += command or [os.environ.get("SHELL") or "bash"]
+    is_terminal = os.isatty(0) and os.isatty(1)
+    # Not every scheduler gives it a terminal, and without one it would show no prompt.
+    entrance.command += command or [os.environ.get("SHELL") or "bash", *["-i"] * is_terminal]
     entrance.environment |= {"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}
     file = status.run.requests / f"{os.urandom(6).hex()}.enter"
     words = [*variables.own_python(), "-m", enter.__name__, str(file)]
     scheduler = scheduler_named(entrance.scheduler)
     if scheduler.has_queue or not is_this_host(entrance.host):
-        is_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         start = scheduler.entering(entrance.login, entrance.job, terminal=is_terminal)
         words = [*start.prefix, *([shlex.join(words)] if start.through_shell else words)]
     write_text(file, json.dumps(msgspec.to_builtins(entrance)), private=True)

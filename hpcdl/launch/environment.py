@@ -46,7 +46,10 @@ def job_variables(context: Context) -> dict[str, str]:
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if not job.site.internet:
         defaults |= _OFFLINE
-    if part.hide_gpus and part.size > 1:  # else accelerate leaves each rank in a world of one
+    has_no_gpu = not (part.scheduler.has_queue or any(node.gpus for node in part.nodes))
+    if (
+        part.hide_gpus or has_no_gpu
+    ) and part.size > 1:  # else accelerate leaves each rank in a world of one
         defaults["ACCELERATE_USE_CPU"] = "true"
     if job.request.requeue and not job.is_packer:  # whose runs inherit all that it is given
         variables[rank_variables.REQUEUE] = "1"
