@@ -68,7 +68,9 @@ def _failed_trial(status: Status) -> Explanation | None:
         with suppress(HpcdlError):
             if other.state == "failed" and read_job(other.run).is_trial:
                 summary = f"Its trial failed, so it never started. {explain(other).summary}"
-                advice = f"Read `hpcdl logs {quote(other.run.path)}`, fix that, and submit again."
+                advice = (
+                    f"Read `hpcdl logs {quote(other.run.path)}`, fix that, then resume this run."
+                )
                 return Explanation("dependency", summary, advice)
     return None
 

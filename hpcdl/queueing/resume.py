@@ -61,7 +61,7 @@ def check_changes(changes: Mapping[str, Any]) -> None:
 
 
 def resumed_job(run: RunDir, changes: Mapping[str, Any]) -> Job:
-    job = _with_living_python(read_job(run))
+    job = _without_trial(_with_living_python(read_job(run)))
     if overrides := changes.get("overrides"):
         job = with_solver_keys(job, run, overrides)
         changes = {**changes, "overrides": job.request.overrides}
@@ -171,6 +171,18 @@ def _with_living_python(job: Job) -> Job:
     note(f"{job.python} is gone, so the run goes on with {sys.executable}.")
     command = [sys.executable if word == job.python else word for word in job.command]
     return replace(job, python=sys.executable, command=command)
+
+
+def _without_trial(job: Job) -> Job:
+    """One that has failed would hold the run back for ever, whatever has been fixed since."""
+    if not (job.request.trial and job.request.after) or job.is_trial:
+        return job
+    [trial] = statuses([RunDir(Path(job.request.after[-1]))])
+    if trial.may_be_alive:
+        return job
+    if trial.state != "completed":
+        note(f"Its trial is {trial.state}, and is not repeated.")
+    return replace(job, request=replace(job.request, trial=None, after=job.request.after[:-1]))
 
 
 def _require_folder(job: Job) -> None:

@@ -195,6 +195,9 @@ def test_a_failed_trial_keeps_the_job_from_starting():
     said = hpcdl("submit", "--run-dir", "run", "--trial", "2m", *command, status=1).stderr
     assert "Its trial failed" in said and "FileNotFoundError" in said
     assert "[rank 0]" not in log()
+    Path("out").mkdir()
+    Path("out/count").touch()
+    assert "not repeated" in hpcdl("resume", "run", "--wait").stderr
 
 
 def test_a_solver_s_trial_exports_no_weights():

@@ -2,17 +2,13 @@
 
 import json
 import os
-import re
-import shutil
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 
-from hpcdl.base.errors import HpcdlError
 from hpcdl.base.own_python import without_working_folder
 from hpcdl.launch.context import Context
-from hpcdl.launch.environment import PACKAGE, SITE, job_variables, rank_variables_of, with_site
+from hpcdl.launch.environment import job_variables, rank_variables_of, with_site
 from hpcdl.launch.messages import (
     BEFORE,
     GpuOrder,
@@ -28,19 +24,18 @@ from hpcdl.launch.node.enter import Entrance
 from hpcdl.launch.supervisor.connections import Connections
 from hpcdl.launch.supervisor.observer import Observer
 from hpcdl.launch.supervisor.output import Output
+from hpcdl.launch.supervisor.rank_command import in_container, with_data, with_local_rank
 from hpcdl.rank import probe
-from hpcdl.rank.environment import DATA, RUN_DIR, SCRATCH, TERMINAL
+from hpcdl.rank.environment import DATA, SCRATCH, TERMINAL
 from hpcdl.runs.request import parse_data
 from hpcdl.schedulers import variables as reach
-
-_WITH_SITE = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
 
 
 class RankStart:
     def __init__(
         self, context: Context, agents: Connections, output: Output, observer: Observer
     ) -> None:
-        self._job, self._slice = context.job, context.slice
+        self._context, self._job, self._slice = context, context.job, context.slice
         self._agents, self._output, self._observer = agents, output, observer
         self._variables = job_variables(context)
         self._leads = [agents.of_rank(node.ranks[0]) for node in context.slice.nodes]
@@ -127,8 +122,14 @@ class RankStart:
             rendezvous[TERMINAL] = str(width)
         entrances = []
         for group, (lead, node) in enumerate(zip(self._leads, self._slice.nodes, strict=True)):
-            prepared, container = self._prepared[lead], self._in_container(self._prepared[lead])
-            gpus, command = ",".join(prepared.gpus), container + self._with_data(program, prepared)
+            prepared, container = (
+                self._prepared[lead],
+                in_container(self._context, self._prepared[lead]),
+            )
+            gpus, command = (
+                ",".join(prepared.gpus),
+                container + with_data(program, self._job.request, prepared),
+            )
             cores = node.cores or min(sum(prepared.threads), len({*chain(*prepared.cpus)}))
             self._observer.usage.set_node(group, cores=cores, data_mib=self._data_mib.get(lead, 0))
             places = zip(node.ranks, prepared.cpus, prepared.threads, strict=True)
@@ -139,14 +140,11 @@ class RankStart:
                     entrances.append(self._entrance(group, variables, container))
                 if prepared.probes:
                     variables[probe.FOLDER] = f"{prepared.probes}/{rank}"
-                words = _with_local_rank(command, variables)
+                words = with_local_rank(command, variables)
                 self._start(self._agents.of_rank(rank), rank, words, variables, cpus)
                 where = f"CPUs {format_cpu_list(cpus)}" + (f", GPUs {gpus}" if gpus else "")
                 self._output.say(f"rank {rank} on {node.host.name}: {where}", quietly=True)
         self.ranks_started, self._observer.entrances = True, entrances
-
-    def _with_data(self, command: list[str], node: NodePrepared) -> list[str]:
-        return with_data(command, self._job.request.data, node.environment)
 
     def _entrance(self, group: int, variables: dict[str, str], container: list[str]) -> Entrance:
         part, host = self._slice, self._slice.hosts[group]
@@ -176,30 +174,3 @@ class RankStart:
             channel.send(
                 StartRank(rank=rank, command=command, environment=environment, cwd=cwd, cpus=cpus)
             )
-
-    def _in_container(self, node: NodePrepared) -> list[str]:
-        if not (image := self._job.request.container):
-            return []
-        cwd, path = self._slice.cwd, self._slice.environment.get("PATH")
-        found = (name for name in ("apptainer", "singularity") if shutil.which(name, path=path))
-        if not (runtime := next(found, None)):
-            raise HpcdlError("--container needs apptainer on the job's PATH. Try --module.")
-        folders = [cwd, self._variables[RUN_DIR], node.environment[SCRATCH]]
-        folders += [*filter(None, [node.probes]), f"{PACKAGE}:{PACKAGE}:ro"]
-        binds = [word for folder in dict.fromkeys(folders) for word in ("--bind", folder)]
-        # Without --no-eval the container's start-up shell expands $(...) in variables.
-        options = ["--no-eval", *node.container_flags, *binds, "--pwd", cwd]
-        return [runtime, "exec", *options, image, "/bin/sh", "-c", _WITH_SITE, str(SITE)]
-
-
-def with_data(command: list[str], data: list[str], variables: Mapping[str, str]) -> list[str]:
-    if not (names := "|".join(parse_data(data))):
-        return command
-    field = re.compile(rf"(?<![${{])\{{({names})\}}")
-    return [field.sub(lambda name: variables[DATA + name[1].upper()], word) for word in command]
-
-
-def _with_local_rank(command: list[str], variables: dict[str, str]) -> list[str]:
-    """For a script that was written for a launcher which passes this as an argument."""
-    field = re.compile(r"^(--local[-_]rank=)\{LOCAL_RANK\}$")
-    return [field.sub(rf"\g<1>{variables['LOCAL_RANK']}", word) for word in command]
