@@ -18,7 +18,7 @@ FRAMES_SHOWN = 12
 @click.option("--sample", metavar="10s", help="Watch this long, and show where the time goes.")
 @options.as_json
 def command(run: str, sample: str | None, as_json: bool) -> None:
-    """Show where each rank of a live job is, and which is stuck or slow.
+    """Show where a live job's ranks are stuck or slow.
 
     The job goes on. With no RUN, it takes the newest run here.
 

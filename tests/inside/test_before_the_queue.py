@@ -212,7 +212,7 @@ def test_a_solver_s_trial_exports_no_weights():
 @pytest.mark.slow
 def test_accelerate_s_ranks_join_each_other_on_cpus():
     Path("t.py").write_text(
-        "import accelerate; print('of', accelerate.PartialState().num_processes)"
+        "import accelerate; print('of', accelerate.Accelerator().num_processes)"
     )
     said = hpcdl("run", "--cpu", "--", "accelerate", "launch", "--num_processes", 2, "t.py").stdout
     assert said.count("] of 2") == 2
