@@ -236,3 +236,21 @@ def test_a_warning_reaches_only_runs_that_expect_one_and_a_killed_packer_starts_
     hpcdl("wait", "sweep")
     assert noted("started") == {1: 2, 2: 1, 3: 1} and noted("ended") == once_each(3)
     assert lease_of("sweep/3").packer == (1, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("login", ["pbs", "lsf"], indirect=True)
+def test_a_limit_on_jobs_means_fewer_allocations_and_a_follower_waits_for_those(login):
+    program = "qsub" if login.is_pbs else "bsub"
+    login.wrap(
+        program, '[ -e full ] && { echo "too many jobs" >&2; exit 1; }; touch full; real "$@"'
+    )
+    touch("hold", "fail3")
+    assert "1 allocation will do all" in login.hpcdl(*sweep_of(4), "--pack", 2, "--", *WORK).stderr
+    remove("full")
+    login.hpcdl("submit", "--run-dir", "then", "--after-any", "sweep", "--", "cp", "ended", "seen")
+    remove("hold")
+    login.hpcdl("wait", "then")
+    assert noted("seen") == {1: 1, 2: 1, 4: 1}
+    assert "too many" in login.hpcdl("resume", "sweep", status=1).stderr
+    assert login.json("status", "sweep/3")["state"] == "failed"
