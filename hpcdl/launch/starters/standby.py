@@ -17,6 +17,7 @@ from pathlib import Path
 from hpcdl.schedulers import variables
 
 _AGENT = "hpcdl.launch.node.agent"
+_LOADED_LATE = ("ctypes", "encodings.idna", "pkgutil", "hpcdl.launch.node.tree_usage")
 _YIELD_SECONDS = 0.3  # to the attempt that is starting now
 
 
@@ -48,7 +49,8 @@ class Standby:
 
 if __name__ == "__main__":
     select.select([sys.stdin], [], [], _YIELD_SECONDS)
-    import_module(_AGENT)
+    for name in (_AGENT, *_LOADED_LATE):
+        import_module(name)
     del sys.modules[_AGENT]  # which leaves all that it imports
     if ticket_path := sys.stdin.buffer.read():
         sys.argv[1:] = [os.fsdecode(ticket_path), "0"]
