@@ -27,7 +27,8 @@ def search(options: argparse.Namespace, *, halving: bool) -> tuple[int, hpcdl.Le
         halving=halving,
     )
     runs = hpcdl.wait_all(hpcdl.submit_sweep(request))
-    # A snapshot's count includes the steps made between a rung and the stop.
+    # A snapshot's count includes the steps between a rung and the stop. A run that diverged has
+    # none, and counts up to its last record.
     steps = (run.end.iterations or metrics.read(run.run)[-1]["iteration"] for run in runs)
     return sum(steps), hpcdl.best(runs)
 
