@@ -1,4 +1,4 @@
-"""Quicker ways than PyTorch's default through some convolutions, on the CPU.
+"""Quicker backward passes than PyTorch's own for some convolutions, on the CPU.
 
 The forward pass stays direct, because its rounding decides ReLUs and the ties of max pooling.
 """
@@ -21,9 +21,6 @@ Gradients = tuple[Tensor | None, Tensor, Tensor | None]  # the bottom's, weight'
 # wanted. It may leave the bias's gradient to the caller.
 Shortcut = Callable[[Tensor, Tensor, Tensor, Shape, bool], Gradients]
 
-# Times fewer multiplications. Below this, the frequency domain's passes over memory cost more.
-_LEAST_SAVING = 2.5
-_LEAST_SAVING_OVER_FAST_DIRECT = 5.0
 _POINTWISE_PIXELS_PER_CHANNEL = 4  # with more, oneDNN's own convolution is as quick
 
 
@@ -40,10 +37,11 @@ def best_shortcut(
         pixels = math.prod(top) // top[1]
         is_wide = pixels <= _POINTWISE_PIXELS_PER_CHANNEL * max(weight[:2])
         return _pointwise_gradients if is_wide else None
-    least = _LEAST_SAVING_OVER_FAST_DIRECT if bf16 or has_slow_mkl() else _LEAST_SAVING
-    if groups == 1 and fourier.saving(bottom, weight, top, padding) >= least:
+    if bf16:  # which has too few digits for the transforms
+        return None
+    if groups == 1 and not has_slow_mkl() and fourier.pays(bottom, weight, top, padding):
         return fourier.gradients
-    rows = None if bf16 else winograd.tile_rows(weight, top, groups)  # bf16 has too few digits
+    rows = winograd.tile_rows(weight, top, groups)
     return partial(winograd.gradients, rows) if rows else None
 
 
