@@ -195,6 +195,9 @@ def test_a_failed_trial_keeps_the_job_from_starting():
     said = hpcdl("submit", "--run-dir", "run", "--trial", "2m", *command, status=1).stderr
     assert "Its trial failed" in said and "FileNotFoundError" in said
     assert "[rank 0]" not in log()
+    Path("out").mkdir()
+    Path("out/count").touch()
+    assert "not repeated" in hpcdl("resume", "run", "--wait").stderr
 
 
 def test_a_solver_s_trial_exports_no_weights():
@@ -204,3 +207,12 @@ def test_a_solver_s_trial_exports_no_weights():
         json.loads(Path(run, "run.json").read_text())["training"] for run in ("run-trial", "run")
     ]
     assert [bool(plan["solver"].get("snapshot_prefix")) for plan in plans] == [False, True]
+
+
+@pytest.mark.slow
+def test_accelerate_s_ranks_join_each_other_on_cpus():
+    Path("t.py").write_text(
+        "import accelerate; print('of', accelerate.Accelerator().num_processes)"
+    )
+    said = hpcdl("run", "--cpu", "--", "accelerate", "launch", "--num_processes", 2, "t.py").stdout
+    assert said.count("] of 2") == 2

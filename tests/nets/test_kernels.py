@@ -93,11 +93,12 @@ def test_the_bundled_nets_layers_equal_stock_ones(model, batch, monkeypatch):
     [
         ((2, 40, 3, 5), (24, 40, 1, 1)),
         ((1, 9, 1, 1), (1, 9, 1, 1)),
-        ((64, 20, 12, 12), (50, 20, 5, 5)),
     ],
     ids=str,
 )
-def test_the_chosen_shortcut_gives_the_direct_gradients(bottom, weight, bf16, monkeypatch):
+def test_a_1x1_convolution_as_a_product_gives_the_direct_gradients(
+    bottom, weight, bf16, monkeypatch
+):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     torch.manual_seed(0)
     for layout in LAYOUTS:
