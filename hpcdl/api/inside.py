@@ -55,11 +55,13 @@ def shell(run: jobs.RunName, command: Sequence[str] = (), *, node: str | None = 
     from hpcdl.schedulers.registry import scheduler_named
 
     status = _running(run)
-    found = msgspec.convert(_ask(status, {}, 0)["entrances"], list[enter.Entrance])
+    answer = _ask(status, {}, 0)
+    found = msgspec.convert(answer["entrances"], list[enter.Entrance])
     by_host = {name: one for one in found for name in (one.host, one.host.partition(".")[0])}
     if node and node not in by_host:
         raise InputError(f"--node {node} is not one of the job's. {suggest(node, by_host)}")
     entrance = by_host[node] if node else found[0]
+    entrance.environment = answer["environment"] | entrance.environment
     is_terminal = os.isatty(0) and os.isatty(1)
     # Not every scheduler gives it a terminal, and without one it would show no prompt.
     entrance.command += command or [os.environ.get("SHELL") or "bash", *["-i"] * is_terminal]

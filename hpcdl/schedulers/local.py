@@ -22,8 +22,9 @@ class Local(Scheduler):
 
     def submit(self, script: Path, site: Site) -> str:
         # Started by a shell that exits at once, so that the job is nobody's child to reap.
+        # Under sshd, bash would read .bashrc even for -c.
         started = subprocess.run(
-            ["bash", "-c", 'set -m; bash "$0" >/dev/null 2>&1 & echo $!', str(script)],
+            ["bash", "--norc", "-c", 'set -m; bash "$0" >/dev/null 2>&1 & echo $!', str(script)],
             stdin=subprocess.DEVNULL,
             env=variables.for_new_job("", on_this_machine=True),
             capture_output=True,

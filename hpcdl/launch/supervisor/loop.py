@@ -249,7 +249,7 @@ class Supervisor:
     def _watch_for_stall(self) -> None:
         if self._decide_at or self._stopping.cause:
             return
-        idle_seconds = self._observer.usage.idle_seconds()
+        idle_seconds = self._observer.usage.idle_seconds
         if reason := self._stalls.look(self._now, self._stopping.exits, idle_seconds):
             self._output.say(f"{reason}; dumping the stacks")
             for rank in self._stalls.silences:

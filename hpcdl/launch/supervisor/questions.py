@@ -14,6 +14,7 @@ from hpcdl.launch.messages import RankStack, SampleStacks, StacksSampled
 from hpcdl.launch.node.enter import Entrance
 from hpcdl.runs import requests
 from hpcdl.runs.directory import RunDir
+from hpcdl.schedulers.variables import for_other_nodes
 
 LATE_SECONDS = 2.5  # that a rank's answer may take beyond the sampling
 LONGEST_SAMPLE_SECONDS = 600.0
@@ -47,18 +48,19 @@ class Questions:
     def attend(self) -> None:
         for name, question in requests.take_questions(self._run).items():
             if not (entrances := self._entrances()):
-                self._answer(name, "is_starting", True)
+                self._answer(name, is_starting=True)
             elif isinstance(seconds := question.get("stacks"), int | float):
                 seconds = min(max(0.0, seconds), LONGEST_SAMPLE_SECONDS)
                 self._surveys[name] = _Survey(time.monotonic() + seconds + LATE_SECONDS)
                 self.orders.put(SampleStacks(name, seconds))
             else:
-                self._answer(name, "entrances", entrances)
+                shared = for_other_nodes(self._slice.environment)
+                self._answer(name, entrances=entrances, environment=shared)
         for name, survey in list(self._surveys.items()):
             is_whole = len(survey.stacks.keys() | self.exited) >= self._slice.size
             if is_whole or time.monotonic() > survey.give_up_at:
                 del self._surveys[name]
-                self._answer(name, "stacks", self._stacks(survey))
+                self._answer(name, stacks=self._stacks(survey))
 
     def _stacks(self, survey: _Survey) -> list[RankStack]:
         stacks = []
@@ -68,6 +70,6 @@ class Questions:
             stacks[-1].host = self._slice.host_of(rank)
         return stacks
 
-    def _answer(self, name: str, key: str, value: object) -> None:
+    def _answer(self, name: str, **reply: object) -> None:
         with suppress(HpcdlError):
-            requests.answer(self._run, name, {key: msgspec.to_builtins(value)})
+            requests.answer(self._run, name, msgspec.to_builtins(reply))

@@ -155,7 +155,7 @@ class RankStart:
             scheduler=keeper.name,
             job={name: os.environ[name] for name in keeper.job_variables if name in os.environ},
             cwd=part.cwd,
-            environment=reach.for_other_nodes(part.environment) | self._environment(variables),
+            environment=self._environment(variables),
             command=container,
         )
 

@@ -1,6 +1,6 @@
 """`--stall-timeout` and `--idle-timeout`: noticing that the ranks do nothing, and saying where."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hpcdl.base.units import duration, parse_seconds
 from hpcdl.launch.context import Context
@@ -22,10 +22,12 @@ class Stalls:
         chosen = context.job.request.idle_timeout
         self._idle_seconds = parse_seconds(chosen, "--idle-timeout") if chosen else 0
 
-    def look(self, now: float, exited: Collection[int], idle_seconds: float) -> str | None:
+    def look(
+        self, now: float, exited: Collection[int], idle_seconds: Callable[[], float]
+    ) -> str | None:
         """What to say, if a timeout has run out."""
         timeout = self._context.stall_seconds
-        self._is_idle = 0 < self._idle_seconds <= min(idle_seconds, now - self.held_until)
+        self._is_idle = 0 < self._idle_seconds <= min(idle_seconds(), now - self.held_until)
         if not (timeout or self._is_idle):
             return None
         running = (rank for rank in range(self._context.slice.size) if rank not in exited)

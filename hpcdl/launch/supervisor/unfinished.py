@@ -45,6 +45,8 @@ class Unfinished:
         if len(rest) > MAX_LINE_BYTES:
             lines, rest = [*lines, rest], b""
         pending.data = rest
+        if not (rest or pending.drawn or pending.is_nested or pending.logged):
+            del self._pending[key]  # so that the looks at bars pass over ranks with none
         return lines
 
     def take_rest(self, key: Key) -> list[bytes]:
