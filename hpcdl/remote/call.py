@@ -40,7 +40,7 @@ def forward(host: str, arguments: Sequence[str]) -> int:
     """Run `hpcdl ARGUMENTS` there, and return its exit code."""
     is_attached = arguments[0] in _READS_STDIN
     header = {"task": "command", "arguments": list(arguments), "is_attached": is_attached}
-    with calling(Connection(host), header) as call:
+    with calling(Connection(host, is_polling=only_reads(header)), header) as call:
         return call.finish()
 
 
@@ -60,9 +60,9 @@ def calling(
     age = "kept" if not script and only_reads(header) else "fresh"
     laptop = places.state_file("ssh", connection.socket).name
     words = [__version__, laptop, age, script, *(arguments if script else [json.dumps(header)])]
-    command = connection.session(shell_line(shell_script("start.sh"), words), terminal=terminal)
+    line = shell_line(shell_script("start.sh"), words)
     for is_first in (True, False):
-        with Call(connection, command, header) as call:
+        with Call(connection, connection.session(line, terminal=terminal), header) as call:
             if call.begin():
                 yield call
                 return
@@ -83,9 +83,9 @@ def shell_line(script: str, words: Sequence[str]) -> str:
         unsafe = rb"[^ -~]|['!\\]"
         return re.sub(unsafe, lambda one: b"\\x%02x" % one[0][0], os.fsencode(text)).decode()
 
-    decode = 'for w; do printf -v w %b "$w."; a+=("${w%.}"); done; set -- "${a[@]:1}"; eval "$a"'
+    decode = 'for _w; do printf -v _w %b "$_w."; _a+=("${_w%.}"); done; set -- "${_a[@]:1}"'
     quoted = " ".join(f"'{escaped(word)}'" for word in (script, *words))
-    return f"exec bash --norc -c 'unset a w; {decode}' hpcdl {quoted}"
+    return f"exec bash --norc -c '{decode}; eval \"$_a\"' hpcdl {quoted}"
 
 
 class Call:
@@ -118,7 +118,8 @@ class Call:
             if kind is KeyboardInterrupt and self._out in self._ready and not self._is_attached:
                 with suppress(HpcdlError, subprocess.TimeoutExpired):
                     self.write(INTERRUPT)
-                    self._process.wait(_SECONDS_TO_STOP)
+                    last_words = self._process.communicate(timeout=_SECONDS_TO_STOP)[1]
+                    sys.stderr.write(self._decoder.decode(last_words))
         finally:
             self._process.terminate()
             self._process.__exit__(None, None, None)

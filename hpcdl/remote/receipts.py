@@ -18,6 +18,7 @@ from hpcdl.runs import catalog
 from hpcdl.runs.files import read_typed, write_json
 from hpcdl.runs.origin import read_origin
 from hpcdl.runs.record import read_job
+from hpcdl.runs.submissions import is_cancelled
 
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 90.0  # NFS may show an old date for a minute
@@ -51,7 +52,9 @@ def once(token: str, run_dir: str | None, submit: Callable[[], Path]) -> tuple[P
             write_json(file, to_builtins(receipt), exclusive=True, private=True)
         except FileExistsError:
             if folder := _outcome(file):
-                return folder, True
+                if not all(map(is_cancelled, catalog.runs_in(folder))):
+                    return folder, True
+                file.unlink()  # the user has since cancelled or deleted that run
         else:
             return _submit(file, receipt, submit), False
 
@@ -100,7 +103,9 @@ def _left_by(receipt: Receipt, last_beat: float) -> Path | None:
     for folder, runs in catalog.whole_sweeps(catalog.known_runs()).items():
         if not receipt.began_at <= catalog.created_at(runs[0]) <= last_beat + _SILENT_SECONDS:
             continue
-        origin, asked = read_origin(runs[0]), read_job(runs[0]).request
+        if (job := read_job(runs[0])).is_trial:
+            continue
+        origin, asked = read_origin(runs[0]), job.request
         if origin and origin.token == receipt.token:
             return folder
         # The origin is written last, so a killed call leaves none, or that of an earlier start.

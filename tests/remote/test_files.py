@@ -4,6 +4,7 @@ import os
 import random
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from hpcdl.remote import wire
 from hpcdl.remote.mirror import Mirror
 from hpcdl.remote.parcel import pack
 from hpcdl.runs.request import Request
+from tests.support import eventually
 
 JOB = ["submit", "--engine", "torch"]
 PROJECT = ".git/HEAD src/a.py conf/a.yaml data/x out/x venv/pyvenv.cfg .hpcdl/x"
@@ -69,6 +71,22 @@ def test_a_link_cut_while_files_go_queues_one_job_with_all_of_them(laptop):
     assert len(laptop.json("status")) == 2
 
 
+def test_ctrl_c_during_the_checks_queues_nothing_and_the_command_can_be_repeated(laptop):
+    checking, gate = laptop.folder / "checking", laptop.folder / "gate"
+    waiting = f"touch {checking}; until [ -e {gate} ]; do sleep 0.1; done"
+    laptop.add_to_profile(f"module() {{ {waiting}; }}; export -f module")
+    command = [*JOB, "--module", "slow", "--wait", "--", "true"]
+    with laptop.starting(*command) as first:
+        eventually(checking.exists)
+        first.send_signal(signal.SIGINT)
+        assert first.wait() == 130
+    eventually(lambda: not laptop.processes_there("--remote-call"))
+    gate.touch()
+    assert laptop.json("status") == []
+    assert "no second one" not in laptop.hpcdl(*command).stderr
+    assert len(laptop.json("status")) == 1
+
+
 def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     run = Path(laptop.json(*JOB, "--run-dir", "runs/one", "--wait", "--", "true")["run"])
     (run / "model").write_bytes(content := random.Random(0).randbytes(6 << 20))
@@ -78,7 +96,7 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     assert "it goes on from there" in laptop.hpcdl("fetch", "one", status=255).stderr
     copy = laptop.project / "runs/one"
     assert not (copy / "model").exists()
-    assert float(re.search(r"([\d.]+)M, from", laptop.hpcdl("fetch", "one").stderr)[1]) < 3
+    assert float(re.search(r"([\d.]+) MiB, from", laptop.hpcdl("fetch", "one").stderr)[1]) < 3
     assert (copy / "last").read_bytes() == content and not os.path.lexists(copy / "data")
     assert files_in(copy) == sorted(["fetched.json", *files_in(run)])
     assert (copy / "run.json").stat().st_mode & 0o077 == 0
@@ -86,7 +104,7 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     with (run / "model").open("ab") as file:
         file.write(b"more")
     (run / "logs/job.log").write_text("rewritten, and longer than it was " * 9)
-    assert "Fetched 2 files, 0.3K" in laptop.hpcdl("fetch", "one").stderr
+    assert "Fetched 2 files, 310 B" in laptop.hpcdl("fetch", "one").stderr
     for name in ("model", "logs/job.log"):
         assert (copy / name).read_bytes() == (run / name).read_bytes()
     assert "no copy of" in laptop.hpcdl("fetch", "one", ".", status=2).stderr
@@ -94,7 +112,17 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
 
 
 def test_a_sweep_is_submitted_and_fetched_by_its_name(laptop):
-    laptop.hpcdl(*JOB, "--name", "grid", "--sweep", "x=1,2", "--wait", "--", "echo", "x is {x}")
+    laptop.write({"points.csv": "x\n1\n2\n", "set/a": "x is"})
+    flags = [
+        "--name",
+        "grid",
+        "--points",
+        "points.csv",
+        "--data",
+        f"d={laptop.home}/my project/set",
+    ]
+    laptop.hpcdl(*JOB, *flags, "--wait", "--", "sh", "-c", 'echo $(cat "{d}/a") {x}')
+    assert len(laptop.json("best", "grid")["runs"]) == 2
     assert laptop.hpcdl("fetch", "grid", "out").stdout == "out\n"
     assert "x is 2" in laptop.run("hpcdl", "logs", "out").stdout
 
