@@ -43,7 +43,6 @@ class Transformer:
         self.shape: tuple[int, ...] = first.shape
         if transform.sides:
             self.shape = (len(first), *transform.sides)
-            self._check(first)
         is_colour = is_image and len(first) == 3 and source.kind != "dummy"
         if is_colour and transform.channels and not (order and self.is_bytes):
             raise InputError(
@@ -52,6 +51,7 @@ class Transformer:
         self._swaps = is_colour and transform.channels not in (None, order)
         self.is_bgr_unasked = is_colour and order == "bgr" and not transform.channels
         self._mean = self._read_mean(mean_image)
+        self._check(first)
         self._factor = None
         if transform.std or transform.scale != 1:
             std = self._by_channel(transform.std or (1,), "values of std")

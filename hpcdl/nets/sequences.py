@@ -54,7 +54,7 @@ def packed_lstm(
     steps, streams, _ = x.shape
     reordered = []
     for weight in weights:
-        write, forget, read, cell = weight.unflatten(0, (4, -1)).unbind()
+        write, forget, read, cell = weight.chunk(4)
         reordered.append(torch.cat([write, forget, cell, read]))
     reordered.append(torch.zeros_like(reordered[-1]))  # torch has a second bias
     firsts = [torch.cat([s, torch.zeros_like(s[:1])])[packing.origins][None] for s in states]

@@ -136,6 +136,6 @@ class _Part:
             rows = slice(max(start, 0), min(start + outputs, len(weight)))
             if rows.start < rows.stop:
                 our_bias = None if bias is None else bias[rows]
-                operands = autocast(channels, weight[rows], our_bias)
-                tops.append(torch.convolution(*operands, *geometry))
+                given, filters, our_bias = autocast(channels, weight[rows], our_bias)
+                tops.append(torch.convolution(given, filters, our_bias, *geometry))
         return torch.cat(tops, 1) if len(tops) > 1 else tops[0]

@@ -127,7 +127,8 @@ class Convolution(Weighted, Windowed):
             top: Tensor = Convolve.apply(x, self.weight, self.bias, self.padding, self.shortcut)  # type: ignore[no-untyped-call]
             return top
         geometry = (self.stride, self.padding, self.dilation, self.transposed, (0,) * self.rank)
-        return torch.convolution(*autocast(x, self.weight, self.bias), *geometry, self.groups)
+        x, weight, bias = autocast(x, self.weight, self.bias)
+        return torch.convolution(x, weight, bias, *geometry, self.groups)
 
     def _convolve_and_pool(self, x: Tensor, pooling: Pooling) -> Tensor:
         """For images of few channels, oneDNN's own layout beats channels_last."""

@@ -33,14 +33,15 @@ class BatchNorm(Layer):
         return [shape]
 
     def can_absorb(self, follower: Layer) -> bool:
-        is_scale = type(follower) is Scale and len(follower.bottom_shapes) == 1
-        return is_scale and follower.first_axis == 1 and follower.blobs()[0].dim() == 1
+        if type(follower) is not Scale or len(follower.bottom_shapes) > 1:
+            return False
+        return follower.first_axis == 1 and follower.blobs()[0].dim() == 1
 
     def forward(self, x: Tensor, *, absorbed: Scale | None = None) -> Tensor:
         if x.dim() == 1:
             return self.forward(x[:, None])[:, 0]
-        weight = absorbed.weight if absorbed else None
-        bias = absorbed.bias if absorbed and absorbed.has_bias else None
+        weight: Tensor | None = absorbed.weight if absorbed else None
+        bias: Tensor | None = absorbed.bias if absorbed and absorbed.has_bias else None
         if x.is_cuda:  # cuDNN is used only if there are both
             weight = torch.ones_like(self.mean_sum) if weight is None else weight
             bias = torch.zeros_like(self.mean_sum) if bias is None else bias
