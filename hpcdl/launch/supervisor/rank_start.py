@@ -147,7 +147,7 @@ class RankStart:
         self.ranks_started, self._observer.entrances = True, entrances
 
     def _entrance(self, group: int, variables: dict[str, str], container: list[str]) -> Entrance:
-        part, host = self._slice, self._slice.hosts[group]
+        part, host = self._slice, self._slice.nodes[group].host
         keeper = part.job_limit.scheduler if part.job_limit else part.scheduler
         return Entrance(
             host=host.name,
