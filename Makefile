@@ -29,7 +29,8 @@ else
 	$(BIN)/pytest --numprocesses 5 --dist loadgroup --no-loadscope-reorder --durations 20
 endif
 
-# Other MPIs, compilers and CUDA, and 64 nodes. Needs root and micromamba; see docs/training.md.
+# Other MPIs, compilers and CUDA, 64 nodes, and frameworks over real walltimes.
+# Needs root and micromamba; see docs/training.md.
 test-stacks: .venv/.installed-dev
 	$(BIN)/hpcdl setup horovod --quick
 	CI=true $(BIN)/pytest tests/stacks --timeout 3600

@@ -2,6 +2,9 @@ import compileall
 import importlib.util
 import os
 import shutil
+import subprocess
+import sys
+import sysconfig
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -70,3 +73,17 @@ def isolated(tmp_path, tmp_path_factory, scheduler_blinds, monkeypatch):
     for kind in ("CONFIG", "CACHE", "DATA", "STATE"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
     monkeypatch.setenv("HPCDL_SITE", "local")
+
+
+@pytest.fixture(scope="session")
+def other_venv(tmp_path_factory):
+    """Our libraries and no hpcdl, since the .pth files in a folder that a .pth names are unread."""
+    folder = tmp_path_factory.mktemp("venv")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    [packages] = folder.glob("lib/python*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    found = subprocess.run(
+        [folder / "bin/python", "-c", "import hpcdl.walltime"], cwd="/", stderr=subprocess.DEVNULL
+    )
+    assert found.returncode
+    return folder

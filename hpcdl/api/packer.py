@@ -26,7 +26,7 @@ from hpcdl.launch.allocation import Slice
 from hpcdl.launch.policy import History, Limits, decide
 from hpcdl.launch.signals import SignalInbox, caught_signals
 from hpcdl.launch.starters.standby import Standby
-from hpcdl.launch.supervisor.rank_start import with_data
+from hpcdl.launch.supervisor.rank_command import with_data
 from hpcdl.launch.supervisor.stopping import MOST_REQUEUE_SECONDS, RECORD_SECONDS
 from hpcdl.monitor.explanations import explain_end
 from hpcdl.monitor.lifecycle import Phase

@@ -83,10 +83,13 @@ def _renewing(run: RunDir, lease: leases.Lease, clock: Clock) -> Iterator[thread
     """
     called_off, is_over, recorded = threading.Event(), threading.Event(), lease.deadline
 
-    def renew() -> None:
+    def record_deadline() -> None:
         nonlocal recorded
         if (deadline := clock.deadline) != recorded:
             leases.move_deadline(run, lease, recorded := deadline)
+
+    def renew() -> None:
+        record_deadline()
         with suppress(OSError, HpcdlError):
             if not leases.renew(run, lease) or submissions.is_cancelled(run):
                 called_off.set()
@@ -94,6 +97,7 @@ def _renewing(run: RunDir, lease: leases.Lease, clock: Clock) -> Iterator[thread
     def keep_renewing() -> None:
         while not is_over.wait(leases.RENEW_SECONDS):
             renew()
+        record_deadline()  # a cut limit may have ended the attempt at once
 
     renew()  # before any rank can read the deadline
     thread = threading.Thread(target=keep_renewing, daemon=True)

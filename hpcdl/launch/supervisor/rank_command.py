@@ -2,13 +2,14 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 
 from hpcdl.base.errors import HpcdlError
 from hpcdl.launch.context import Context
 from hpcdl.launch.environment import PACKAGE, SITE
 from hpcdl.launch.messages import NodePrepared
 from hpcdl.rank.environment import DATA, SCRATCH
-from hpcdl.runs.request import Request, parse_data
+from hpcdl.runs.request import parse_data
 
 # Done inside, because a PYTHONPATH from outside would replace the image's own.
 _WITH_SITE = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
@@ -30,14 +31,12 @@ def in_container(context: Context, node: NodePrepared) -> list[str]:
     return [runtime, "exec", *options, image, "/bin/sh", "-c", _WITH_SITE, str(SITE)]
 
 
-def with_data(command: list[str], request: Request, node: NodePrepared) -> list[str]:
+def with_data(command: list[str], data: list[str], variables: Mapping[str, str]) -> list[str]:
     """`${NAME}` and `{{NAME}}` are other programs'."""
-    if not (names := "|".join(parse_data(request.data))):
+    if not (names := "|".join(parse_data(data))):
         return command
     field = re.compile(rf"(?<![${{])\{{({names})\}}")
-    return [
-        field.sub(lambda name: node.environment[DATA + name[1].upper()], word) for word in command
-    ]
+    return [field.sub(lambda name: variables[DATA + name[1].upper()], word) for word in command]
 
 
 def with_local_rank(command: list[str], variables: dict[str, str]) -> list[str]:

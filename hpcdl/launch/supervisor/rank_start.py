@@ -128,7 +128,7 @@ class RankStart:
             )
             gpus, command = (
                 ",".join(prepared.gpus),
-                container + with_data(program, self._job.request, prepared),
+                container + with_data(program, self._job.request.data, prepared.environment),
             )
             cores = node.cores or min(sum(prepared.threads), len({*chain(*prepared.cpus)}))
             self._observer.usage.set_node(group, cores=cores, data_mib=self._data_mib.get(lead, 0))

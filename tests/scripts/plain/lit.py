@@ -1,4 +1,6 @@
-"""Lightning on two nodes, with no word of hpcdl."""
+"""Lightning with a rank on each node, with no word of hpcdl."""
+
+import os
 
 import lightning
 import torch
@@ -19,6 +21,11 @@ class Model(lightning.LightningModule):
 
 
 trainer = lightning.Trainer(
-    accelerator="cpu", strategy="ddp", num_nodes=2, devices=1, max_epochs=1, log_every_n_steps=1
+    accelerator="cpu",
+    strategy="ddp",
+    num_nodes=int(os.environ["WORLD_SIZE"]),
+    devices=1,
+    max_epochs=1,
+    log_every_n_steps=1,
 )
 trainer.fit(Model(), torch.utils.data.DataLoader(range(2 * STEPS), shuffle=True))

@@ -3,7 +3,7 @@
 import os
 import time
 
-STEPS = 120
+STEPS = int(os.environ.get("STEPS", 120))
 
 
 def seen(numbers):
