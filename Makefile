@@ -26,7 +26,7 @@ test: .venv/.installed-dev
 ifdef TESTS
 	$(BIN)/pytest $(TESTS)
 else
-	$(BIN)/pytest --numprocesses 5 --dist loadgroup --no-loadscope-reorder --durations 20
+	$(BIN)/pytest -m 'not thorough' --numprocesses 5 --dist loadgroup --no-loadscope-reorder --durations 20
 endif
 
 # Other MPIs, compilers and CUDA, 64 nodes, and frameworks over real walltimes.
@@ -34,6 +34,7 @@ endif
 test-stacks: .venv/.installed-dev
 	$(BIN)/hpcdl setup horovod --quick
 	CI=true $(BIN)/pytest tests/stacks --timeout 3600
+	CI=true $(BIN)/pytest -m thorough --numprocesses 2
 
 test-fast: .venv/.installed-dev
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal --durations 5

@@ -56,7 +56,7 @@ def command(
     elif found:
         shown = found if runs else overview.newest_first(found)
         _print_table(shown if runs or show_all or is_filtered else overview.current(shown), found)
-        if runs and sweeps.sweep_of(found):
+        if runs and sweeps.is_search(found):
             print("", *sweeps.summary_lines(found), sep="\n")
     else:
         note("No run matches." if known else "There are no runs yet. `hpcdl submit` starts one.")

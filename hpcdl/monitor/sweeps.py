@@ -32,6 +32,11 @@ def sweep_of(found: Sequence[Status]) -> Path | None:
     return next((one for one in parents if is_one and RunDir(one).sweep_file.exists()), None)
 
 
+def is_search(found: Sequence[Status]) -> bool:
+    """A scaling study is kept as a sweep is, but has no values to compare."""
+    return bool(sweep_of(found) and summary_or_blank(found[0].run).sweep)
+
+
 def summary_lines(found: Sequence[Status]) -> list[str]:
     """How many runs are in each state, and which is best."""
     from hpcdl.monitor import ranking

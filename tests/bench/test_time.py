@@ -58,6 +58,7 @@ def test_time_needs_neither_data_nor_a_loss(arguments, layer, here):
     assert "samples/s (batch 2;" in table
 
 
+@pytest.mark.slow
 def test_time_with_a_parameter_server():
     flags = ["--parallel", "async", "--ranks", 2, "--batch-size", 4, "--json"]
     report = json.loads(hpcdl("time", "--model", "lenet", "--iterations", 6, *flags).stdout)
@@ -76,6 +77,7 @@ def test_hybrid_alexnet_sends_a_fifth_of_the_bytes_by_the_kernels_count():
     assert counted["hybrid"] <= counted["data"] / 5
 
 
+@pytest.mark.slow
 def test_the_score_is_the_trainers_on_any_number_of_ranks(trained, here):
     wanted = pytest.approx(trained.result()["test"] | {"samples": 1000})
     solver = ["--solver", "lenet_solver.yaml", "--json", "--weights"]

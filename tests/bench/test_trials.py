@@ -40,6 +40,7 @@ def test_speed_keys_need_no_solver():
         timing("precision=fp8")
 
 
+@pytest.mark.slow
 def test_compare():
     flags = ["--iterations", 2, "--batch-size", 4, "--compare", "--json"]
     report = json.loads(hpcdl("time", "--model", SMALL_ALEXNET, *flags).stdout)

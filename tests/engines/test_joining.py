@@ -23,6 +23,7 @@ with joined() as engine:
 ANSWER = "[1.0, 2.0] {'from': 0}"
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     Path("ranks.py").write_text(RANKS)
     meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]

@@ -98,6 +98,7 @@ writer.close()
     assert hpcdl_json("status", "run")["progress"]["iteration"] == 3
 
 
+@pytest.mark.slow
 def test_a_nan_loss_is_flagged_by_status_and_why():
     run_script("import hpcdl\nfor n, x in enumerate([1, 'nan', 2]): hpcdl.log(n, loss=float(x))")
     for command in (["status", "run"], ["why", "run"], ["status"]):

@@ -54,6 +54,7 @@ def test_a_short_run_is_not_judged():
     assert "Too little" in hpcdl("usage").stdout
 
 
+@pytest.mark.slow
 def test_why_gives_the_peak_after_running_out_of_memory():
     work = "import time; a = bytearray(b'x') * (100 << 20); time.sleep(3); raise MemoryError"
     hpcdl(*RUN, "--", sys.executable, "-c", work, status=1)
@@ -146,6 +147,7 @@ def test_gpus_that_were_never_used_are_found_and_a_busy_one_is_not_idle(gpus):
     assert json.loads(Path("run/usage.jsonl").read_text().splitlines()[0])["node"]
 
 
+@pytest.mark.slow
 def test_a_hung_gpu_query_blocks_nothing(gpus):
     gpus(f"echo $$ >{Path.cwd()}/hung; exec sleep 600")
     hpcdl(*RUN, "--gpus", 1, "--", "sh", "-c", "until [ -s hung ]; do sleep 0.1; done; sleep 0.5")

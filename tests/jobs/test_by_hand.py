@@ -25,6 +25,7 @@ def test_a_solver_s_script_trains_and_its_run_is_like_any_other(cluster):
     assert hpcdl_json("status", job_id)["progress"]["iteration"] == 3
 
 
+@pytest.mark.slow
 def test_a_staged_sweep_keeps_its_text():
     Path("code").mkdir()
     Path("code/a.py").touch()

@@ -226,6 +226,7 @@ def test_a_signal_is_forwarded_and_a_long_checkpoint_is_waited_for(start, monkey
     assert "[rank 0] saved" in log()
 
 
+@pytest.mark.slow
 def test_ranks_that_are_signalled_at_different_steps_agree_when_to_stop():
     script = """
 import os, signal, torch.distributed as dist

@@ -17,6 +17,7 @@ def test_each_old_module_forwards_to_its_new_home(old):
     assert not hasattr(module, "never_there")
 
 
+@pytest.mark.slow
 def test_a_program_of_the_last_release_runs():
     program = """
 import hpcdl.report.progress

@@ -70,6 +70,7 @@ def test_a_script_that_is_already_in_the_queue_runs_and_requeues():
     assert Path("before.txt").read_text() == "before\n"
 
 
+@pytest.mark.slow
 def test_a_stored_training_script_continues_its_run():
     unpack(ROOT / "tests/runs/format1")
     subprocess.run(["bash", "run/job.sh"])

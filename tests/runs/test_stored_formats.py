@@ -18,6 +18,7 @@ def stored(isolated):
     record.write_text(record.read_text().replace(STORED_AT, str(Path.cwd())))
 
 
+@pytest.mark.slow
 def test_a_stopped_run_is_explained_and_ends_like_an_unbroken_one():
     status = hpcdl_json("status", "run")
     assert (status["state"], status["attempts"]) == ("timeout", 1)
