@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.jobs.helpers import AWKWARD, ECHO, echoed, tiny_solver
 from tests.support import eventually, hpcdl, hpcdl_json
 
