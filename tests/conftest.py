@@ -2,6 +2,7 @@ import compileall
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -32,9 +33,14 @@ SCHEDULER_VARIABLES = ("HPCDL_", "SLURM_", "SGE_", "LSB_", "LSF_", "PBS_", "PE_H
 
 
 def pytest_sessionstart(session):
+    if hasattr(session.config, "workerinput"):
+        return
+    # A suite started with `&` or nohup ignores these. Commands inherit that, but not a handler.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     # Else, under PYTHONDONTWRITEBYTECODE, every command that a test runs would compile hpcdl anew.
-    if not hasattr(session.config, "workerinput"):
-        compileall.compile_dir(ROOT / "hpcdl", quiet=1)
+    compileall.compile_dir(ROOT / "hpcdl", quiet=1)
 
 
 def pytest_runtest_setup(item):

@@ -65,11 +65,7 @@ def test_the_command_serves_the_named_runs_on_loopback_until_ctrl_c():
     make_run("other")
     command = [*HPCDL, "dashboard", "shown", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-    def as_in_a_terminal():  # a background job's children ignore Ctrl-C
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **pipes) as server:
+    with subprocess.Popen(command, **pipes) as server:
         try:
             url = urlsplit(server.stdout.readline().strip())
             addresses = {each.laddr.ip for each in psutil.Process(server.pid).net_connections()}

@@ -85,7 +85,7 @@ def start(number, index, variables, verdict, *, requeue_on=None, umask=-1):
     if os.fork():
         return
     os.setsid()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores it
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a submitter in the background ignores it
     for descriptor in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     status = None
