@@ -12,13 +12,27 @@ SLOW_FIXTURES = {*DAEMONS, "cluster", "fake", "lab", "laptops", "spark", "browse
 SLOW_HELPERS = {"launch", "started", "forked", "tiny_solver"}
 # A worker keeps these once it has made them, so each one's tests go to the same worker.
 KEPT_FIXTURES = {*DAEMONS, "browser", "core", "wheel"}
-# Long variants whose twins CI runs on the other scheduler or engine. `make test-stacks` runs these.
-THOROUGH = re.compile(
-    r"test_a_link_cut_as_the_scheduler\w+\[sge|test_a_job_is_cancelled_and_resumed\w+\[sge|"
-    r"test_resume_queues_one_array\w+\[sge|test_a_trial_that_is_still_going\w+\[sge|"
-    r"test_with_synchronised_batch_norm\w+\[horovod|test_several_ranks_equal_one\[3-horovod|"
-    r"test_an_unchanged_script_trains\w+\[sge-with_lightning"
+# `make test-stacks` runs these. CI has each one's twin, on another scheduler, engine or rank count.
+TWINS = (
+    r"test_a_link_cut_as_the_scheduler\w+\[sge",
+    r"test_a_job_is_cancelled_and_resumed\w+\[sge",
+    r"test_a_killed_trainer_rank_costs\w+\[sge",
+    r"test_a_training_of_three_walltimes\w+\[sge",
+    r"test_a_trial_that_is_still_going\w+\[sge",
+    r"test_a_two_node_job_is_submitted_followed\w+\[sge",
+    r"test_crashed_nodes_lead_to\w+\[sge",
+    r"test_each_run_is_done_once_through\w+\[sge",
+    r"test_known_ranks_are_measured\w+\[sge",
+    r"test_resume_queues_one_array\w+\[sge",
+    r"test_a_faulty_rank_of_the_trainer\w+\[(stopped-horovod|killed-torch)",
+    r"test_an_unchanged_script_trains\w+\[(sge-with_lightning|slurm-ddp)",
+    r"test_lenet_trains_on_two_nodes\[(sge-torch|slurm-horovod)",
+    r"test_several_ranks_equal_one\[(3-horovod|4-)",
+    r"test_with_synchronised_batch_norm\w+\[horovod",
 )
+# And these: the labs that train for a minute or more, with features that have tests of their own.
+LONG_LABS = r"test_(03|05|06|07|09|11)_"
+THOROUGH = re.compile("|".join([*TWINS, LONG_LABS]))
 
 
 def fixtures_of(item):
