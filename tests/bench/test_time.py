@@ -32,6 +32,7 @@ def trained(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_time_on_two_ranks_with_weights(trained):
     flags = ["--ranks", 2, "--batch-size", 4, "--weights", trained.model, "--engine", "torch"]
     report = json.loads(hpcdl("time", "-model", "lenet", "-iterations=3", *flags, "--json").stdout)

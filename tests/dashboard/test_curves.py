@@ -22,6 +22,7 @@ def curves(history):
     return {f"{curve['phase']}/{curve['metric']}": curve for curve in found}
 
 
+@pytest.mark.slow
 def test_a_million_lines_are_read_once_in_blocks_and_sent_small(monkeypatch):
     run = make_run("long")
     line = '{"iteration": %d, "phase": "train", "loss": %.1f}\n'

@@ -65,6 +65,7 @@ def test_horovod_adds_up_large_tensors_that_are_on_their_way_together():
     assert output().count("horovod True True") == 2
 
 
+@pytest.mark.slow
 def test_setup_names_what_is_missing():
     done = hpcdl("setup", "horovod", env={"PATH": ""}, status=1)
     assert "needs mpirun" in done.stderr

@@ -141,6 +141,7 @@ def test_advice_names_only_flags_that_exist_and_were_not_given():
             assert not re.search("--requeue|--retries|--conda", advice)
 
 
+@pytest.mark.slow
 def test_a_follower_runs_though_the_run_before_it_has_been_tidied_away():
     hpcdl("submit", "--run-dir", "first", "--wait", "--", "true")
     waits = "[ -e tidied ] || exit 1"

@@ -52,6 +52,7 @@ def test_mistakes_give_one_message_and_queue_nothing():
 
 @settings(max_examples=8)
 @given(SHELL_TEXT, SHELL_TEXT, SHELL_TEXT.filter(bool))
+@pytest.mark.slow
 def test_any_text_reaches_the_ranks_unchanged(argument, value, name):
     request = api.Request(command=[*ECHO, argument], env={"A": value}, name=name)
     status = api.wait(api.submit(request))
@@ -203,6 +204,7 @@ def test_a_solver_sweep_sets_each_value():
     assert [record["training"]["solver"]["base_lr"] for record in records] == [1e-5, 1e-6]
 
 
+@pytest.mark.slow
 def test_two_jobs_never_write_one_run_directory():
     hpcdl(*SUBMIT, "--", *COUNTER, 3000)
     wait_for_log("counting")

@@ -51,6 +51,7 @@ def test_two_attempts_share_a_process_and_leave_it_as_it_was(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_the_supervisor_s_work_is_linear_in_nodes():
     lines_run = runpy.run_path(str(ROOT / "benchmarks/supervisor.py"))["lines_run"]
     _, few, many = map(lines_run, (1, 32, 256))  # the first pays for the imports

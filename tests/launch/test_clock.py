@@ -73,6 +73,7 @@ def job_clock(is_own_job=True):
     return Clock(time.time() + 90 if is_own_job else None, limit, longest_poll=0.3)
 
 
+@pytest.mark.slow
 def test_the_deadline_follows_the_limit_and_outlasts_the_scheduler(squeue):
     squeue("echo '2:00|0:10'")
     with (clock := job_clock()).running():
@@ -131,6 +132,7 @@ def test_the_trainer_looks_again_before_it_stops_by_the_clock(monkeypatch):
     assert watch.is_due()
 
 
+@pytest.mark.slow
 def test_waiting_for_another_run_is_not_walltime():
     submit = ["submit", "--engine", "torch", "--run-dir"]
     hpcdl(*submit, "first", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")

@@ -87,6 +87,7 @@ def test_a_job_that_a_rank_submits_is_not_its_daemon():
     assert [end["cause"] for end in ends("next")] == ["completed"]
 
 
+@pytest.mark.slow
 def test_a_job_whose_run_directory_is_deleted_ends(begin):
     rank, supervisor = begin("sleep 600")
     wait_for_log("rank 0 on")
@@ -96,6 +97,7 @@ def test_a_job_whose_run_directory_is_deleted_ends(begin):
 
 
 @pytest.mark.parametrize(("code", "state"), [(0, "completed"), (3, "failed")])
+@pytest.mark.slow
 def test_a_renamed_run_keeps_its_log_and_its_end_from_the_next_of_that_name(begin, code, state):
     _, supervisor = begin(f"{WAIT}; echo first words; exit {code}")
     Path("run").rename("moved")

@@ -71,6 +71,7 @@ def test_output_is_prefixed_and_kept_for_each_rank():
 
 @two_cores
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_pinning_holds_for_every_thread_and_loader_worker(engine):
     script = """
 import json, os, torch
@@ -212,6 +213,7 @@ def test_why_gives_the_first_rank_s_last_error(failure, cause, words):
     assert (why["cause"], why["rank"]) == (cause, 1)
 
 
+@pytest.mark.slow
 def test_a_signal_is_forwarded_and_a_long_checkpoint_is_waited_for(start, monkeypatch):
     assert DEFAULT_GRACE_SECONDS > 30  # torchrun's, which is too short for a large model
     monkeypatch.setenv("HPCDL_TIMERS", "cancel_grace=0.1")

@@ -36,6 +36,7 @@ def test_the_memory_format_changes_nothing():
     assert difference(trained("c", MODULE), trained("d", last)) < 1e-4
 
 
+@pytest.mark.slow
 def test_compiled_passes_equal_eager_ones_and_are_traced_once(monkeypatch):
     graphs, real_compile = [], torch.compile
 

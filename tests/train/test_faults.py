@@ -98,6 +98,7 @@ def test_each_stop_signal_saves(name, monkeypatch, capsys):
     assert name in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_stops_by_the_clock_even_inside_a_long_test(monkeypatch):
     monkeypatch.setenv("FAULT", "slow test")
     settings = {"test_interval": 5, "test_iter": 100_000, "test_initialization": False}
