@@ -1,6 +1,7 @@
 """What a job script runs: one attempt from the run's record, and whatever is to follow it."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from hpcdl.api.halving import run_with_halving
 from hpcdl.base.errors import EXIT_CONTINUE, EXIT_FAILED, HpcdlError, InputError
 from hpcdl.base.log import note
+from hpcdl.base.timers import timers
 from hpcdl.launch.allocation import Slice, slice_for_job
 from hpcdl.launch.attempt import begin_attempt
 from hpcdl.launch.console import own_console
@@ -37,6 +39,7 @@ def run_as_job(flags: Request, write_hosts: Path | None) -> int:
     if flags.command and not run.exists() and not tag:  # a script that brings flags and no record
         write_job(run, foreground.plan_here(flags)[0])
     job = with_launch_flags(read_job(run), flags)
+    _outwait_earlier_start(run, job)
     if (status := turned_away(run, job, tag)) is not None:
         return status
     unmet = unmet_dependency(run, job.request.after, job.request.after_any)
@@ -108,6 +111,23 @@ def conclude(run: RunDir, job: Job, end: AttemptEnd, saved_before: int) -> int:
     else:
         record_end(run, end)
     return EXIT_CONTINUE if step is Next.REQUEUE else 0 if end.state in SUCCEEDED else EXIT_FAILED
+
+
+def _outwait_earlier_start(run: RunDir, job: Job) -> None:
+    """A scheduler may start a job again while its earlier start is still saving."""
+    scheduler = scheduler_named(job.site.scheduler)
+    own = scheduler.own_job_id()
+
+    def is_still_there() -> bool:
+        status = recorded_status(run)
+        is_ours = own and status.job_id and scheduler.is_same_job(own, status.job_id)
+        return bool(is_ours) and status.facts.silent_seconds < timers().lease
+
+    if is_still_there():
+        note(f"hpcdl: job {own} was started again, and waits for its earlier start to end.")
+        while is_still_there():
+            leases.ask_to_yield(run)
+            time.sleep(leases.RENEW_SECONDS)
 
 
 def _slice(run: RunDir, job: Job) -> Slice:

@@ -4,8 +4,11 @@ It owns nothing of the process. Its console and its signals are handed in, so th
 attempts can run side by side.
 """
 
+import math
 import shutil
+import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
@@ -61,7 +64,10 @@ def run_attempt(
         run=run, job=job, slice=part, attempt=lease.attempt, timers=timers(), clock=clock
     )
     with run.held() as held, clock.running():
-        with _renewing(held, lease, clock) as called_off, closing(Output(held, console)) as output:
+        with (
+            _renewing(held, lease, clock, signals) as called_off,
+            closing(Output(held, console)) as output,
+        ):
             supervisor = Supervisor(context, output, Observer(context, held, output))
             end = supervisor.supervise(signals, called_off, recovery, will_restart)
         if end.state != "completed" and submissions.is_cancelled(held):
@@ -76,12 +82,15 @@ def run_attempt(
 
 
 @contextmanager
-def _renewing(run: RunDir, lease: leases.Lease, clock: Clock) -> Iterator[threading.Event]:
+def _renewing(
+    run: RunDir, lease: leases.Lease, clock: Clock, signals: SignalInbox
+) -> Iterator[threading.Event]:
     """The event is set once the run is cancelled, deleted or taken over.
 
     A thread does the work, so that signals and the walltime are obeyed while the disk is stalled.
     """
     called_off, is_over, recorded = threading.Event(), threading.Event(), lease.deadline
+    warn_at: float | None = None
 
     def record_deadline() -> None:
         nonlocal recorded
@@ -94,9 +103,19 @@ def _renewing(run: RunDir, lease: leases.Lease, clock: Clock) -> Iterator[thread
             if not leases.renew(run, lease) or submissions.is_cancelled(run):
                 called_off.set()
 
+    def yield_if_asked() -> None:
+        """The scheduler's own warning normally comes first, but Grid Engine may never send it."""
+        nonlocal warn_at
+        if warn_at is None and leases.is_asked_to_yield(run, lease.attempt):
+            warn_at = time.monotonic() + timers().lease
+        if warn_at is not None and time.monotonic() >= warn_at:
+            warn_at = math.inf
+            signals.deliver(signal.SIGUSR2)
+
     def keep_renewing() -> None:
         while not is_over.wait(leases.RENEW_SECONDS):
             renew()
+            yield_if_asked()
         record_deadline()  # a cut limit may have ended the attempt at once
 
     renew()  # before any rank can read the deadline

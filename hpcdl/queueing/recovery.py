@@ -22,7 +22,7 @@ from hpcdl.monitor.status import Status, statuses
 from hpcdl.queueing.resume import replace_job
 from hpcdl.queueing.spares import has_successor
 from hpcdl.runs import leases
-from hpcdl.runs.attempts import AttemptEnd, record_end
+from hpcdl.runs.attempts import AttemptEnd, read_end, record_end
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import read_job
 from hpcdl.runs.submissions import read_submission
@@ -68,6 +68,14 @@ def go_back_in_queue(run: RunDir) -> None:
             with suppress(HpcdlError):
                 write_text(run.requeue_failure_file, f"{reason}\n")
         raise HpcdlError(f"no new job was queued: {reason}.") from None
+
+
+def _was_started_again(run: RunDir) -> bool:
+    """Whether a new start of this job waited for the attempt that has just ended."""
+    attempt = leases.attempts_started(run)
+    with suppress(HpcdlError):
+        attempt -= not read_end(run, attempt)  # it may have begun its own already
+    return leases.is_asked_to_yield(run, attempt)
 
 
 def _is_wanted(status: Status) -> bool:
@@ -121,7 +129,7 @@ def _first_node_failed(run: RunDir, lease: leases.Lease) -> None:
 def recover(folder: str, attempt: str = "", address: str = "", port: str = "") -> None:
     run = RunDir(Path(folder))
     if not attempt:
-        if has_successor(run):
+        if has_successor(run) or _was_started_again(run):
             sys.exit(EXIT_CONTINUE)
         go_back_in_queue(run)
         return

@@ -121,6 +121,16 @@ def renew(run: RunDir, lease: Lease) -> bool:
         return error.errno not in (errno.ENOENT, errno.ESTALE) or os.path.exists(run.record_file)
 
 
+def ask_to_yield(run: RunDir) -> None:
+    """Tell the holder that the scheduler has started its job again, which now waits for it."""
+    with suppress(OSError):
+        _yield_file(run, attempts_started(run)).touch()
+
+
+def is_asked_to_yield(run: RunDir, attempt: int) -> bool:
+    return os.path.exists(_yield_file(run, attempt))
+
+
 def move_deadline(run: RunDir, lease: Lease, deadline: float | None) -> None:
     """`status` and the ranks read it here."""
     with suppress(HpcdlError):
@@ -155,6 +165,10 @@ def _is_held(run: RunDir, lease: Lease) -> bool:
 
 def lease_file(run: RunDir, attempt: int) -> Path:
     return run.leases / f"{attempt}.json"
+
+
+def _yield_file(run: RunDir, attempt: int) -> Path:
+    return lease_file(run, attempt).with_suffix(".yield")
 
 
 def touched_at(run: RunDir, lease: Lease) -> float:

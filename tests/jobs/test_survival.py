@@ -58,6 +58,52 @@ def test_preemption_takes_the_same_path_and_a_follower_goes_on_waiting(cluster):
     assert hpcdl_json("status", job_id)["attempts"] == 2
 
 
+@pytest.mark.sge
+@pytest.mark.usefixtures("impatient")
+def test_a_rescheduled_job_waits_for_its_earlier_start_to_end(sge):
+    """Grid Engine starts the job again at once, while the first start has its notice."""
+    work = """trap '' USR2; echo "up $HPCDL_ATTEMPT"; [ "$HPCDL_ATTEMPT" = 2 ] || sleep 300"""
+    job_id = hpcdl_json(*SUBMIT, "--requeue", "--", "sh", "-c", work)["job_id"]
+    wait_for_log("up 1")
+    sge.run("qmod", "-rj", job_id)
+    hpcdl("wait", "run")
+    assert "up 2" in log() and "in use" not in log()
+
+
+@pytest.mark.sge
+@pytest.mark.usefixtures("impatient")
+def test_an_earlier_start_that_the_scheduler_forgot_saves_and_makes_way(sge):
+    """A race in `qmod -rj` leaves it unwarned. Here the second start is made by hand."""
+    work = """trap 'exit 75' USR1 USR2; echo "up $HPCDL_ATTEMPT"; [ "$HPCDL_ATTEMPT" = 2 ] && exit
+    sleep 300 & wait"""
+    job_id = hpcdl_json(*SUBMIT, "--requeue", "--", "sh", "-c", work)["job_id"]
+    wait_for_log("up 1")
+    script = Path("run/job.sh").absolute()
+    host = json.loads(Path("run/leases/1.json").read_text())["host"]
+    sge.on(host, "env", f"JOB_ID={job_id}", "SGE_O_HOST=head", "bash", script)
+    assert [(end["cause"], end["continued"]) for end in ends()] == [
+        ("signal", True),
+        ("completed", False),
+    ]
+
+
+@pytest.mark.sge
+@pytest.mark.thorough
+@pytest.mark.usefixtures("impatient")
+def test_a_rescheduled_job_of_two_nodes_stays_one_job(monkeypatch):
+    work = """trap 'sleep 3; exit 75' USR2; echo "up $HPCDL_ATTEMPT"
+    [ "$HPCDL_ATTEMPT" = 1 ] || exec sleep 8; sleep 300 & wait"""
+    with started("sge", NODES=4) as sge:
+        sge.use(monkeypatch)
+        flags = ["--nodes", 2, "--engine", "torch", "--requeue"]
+        job_id = hpcdl_json(*SUBMIT, *flags, "--", "sh", "-c", work)["job_id"]
+        wait_for_log("up 1", times=2)
+        sge.run("qmod", "-rj", job_id)
+        hpcdl("wait", "run")
+        status = hpcdl_json("status", "run")
+        assert (status["job_id"], status["attempts"]) == (job_id, 2)
+
+
 def test_a_job_deleted_by_hand_does_not_come_back(cluster):
     hpcdl(*SUBMIT, "--nodes", 2, "--engine", "torch", "--requeue", "--", *COUNTER, 3000)
     wait_for_log("counting", times=2)

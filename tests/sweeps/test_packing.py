@@ -168,13 +168,15 @@ def test_each_run_is_done_once_through_a_kill_a_deletion_and_a_requeue(cluster):
     held = {n: lease_of(f"sweep/{n:02}").packer[0] for n in range(5, 11)}
     assert sorted(held.values()) == [1, 1, 2, 2, 3, 3]
 
-    _, deleted, requeued = reply["job_ids"]
+    killed, deleted, requeued = reply["job_ids"]
     kill_job("sweep/packs/1")
     if cluster.scheduler == "slurm":
         cluster.run("scancel", deleted)
         cluster.run("scontrol", "requeue", requeued)
     else:
         cluster.run("qdel", deleted)
+        # Else the old start may go unwarned, and cost one more attempt: see test_survival.py.
+        eventually(lambda: not {killed, deleted} & set(cluster.queued()))
         cluster.run("qmod", "-rj", requeued)
     eventually(lambda: lease_of("sweep/packs/3").attempt == 2, 200)
     assert "failed" not in states() and not Path("seen").exists()
