@@ -2,13 +2,16 @@
 
 import ipaddress
 import os
+import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from hpcdl.base.errors import HpcdlError
 
 LOOPBACK = "127.0.0.1"
+# Below the ports that Linux gives to outgoing connections, and below torchrun's defaults.
+_PORTS = range(20_000, 29_400)
 
 
 def is_this_host(name: str) -> bool:
@@ -56,7 +59,13 @@ def interface_of(address: str) -> str:
     return socket.if_indextoname(1) if address == LOOPBACK else _interfaces()[address]
 
 
-def free_port(address: str) -> int:
+def free_port(address: str, claim: Callable[[str], bool] = lambda name: True) -> int:
+    """One that stays free while rank 0 starts, if other jobs `claim` theirs too."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with socket.socket(_family(address)) as probe, suppress(OSError):
+            probe.bind((address, port))
+            if claim(f"port/{port}"):
+                return port
     with socket.socket(_family(address)) as probe:
         probe.bind((address, 0))
         return int(probe.getsockname()[1])

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,8 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 from hpcdl.config.training import plan_training
+from hpcdl.launch import network
+from hpcdl.launch.node.claims import Claims
 from hpcdl.runs.directory import RunDir
 from hpcdl.runs.record import Job, Resources, read_job, write_job
 from hpcdl.runs.request import Request
@@ -28,6 +29,7 @@ TRAINER = ["-m", "hpcdl.train"]
 MANY_RUNS = ["-m", "tests.train.many_runs"]
 # A quick net with dropout, groups and LRN, on shuffled real data with crops and mirrors.
 SMALL = {"net": SMALL_ALEXNET, "batch_size": 16, "test_interval": 0, "snapshot": 0}
+_CLAIMS = Claims()
 
 
 def new_run(path, settings=(), *, solver="lenet_solver.yaml", **flags):
@@ -59,8 +61,7 @@ def difference(first, second):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return network.free_port(network.LOOPBACK, _CLAIMS.take)
 
 
 def _fork_server():

@@ -28,7 +28,9 @@ def prepare_node(order: PrepareNode, address: str, claims: Claims) -> NodePrepar
         address = network.address_of(order.interface)
     interface = network.interface_of(address)
     node = NodePrepared(
-        address=address, port=network.free_port(address), environment={rank_variables.GPUS: "0"}
+        address=address,
+        port=network.free_port(address, claims.take),
+        environment={rank_variables.GPUS: "0"},
     )
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         node.environment[name] = os.environ.get(name, interface)
