@@ -30,7 +30,7 @@ TWINS = (
     r"test_several_ranks_equal_one\[(3-horovod|4-)",
     r"test_with_synchronised_batch_norm\w+\[horovod",
 )
-# And these: the labs that train for a minute or more, with features that have tests of their own.
+# And these: the longest labs, whose features have tests of their own.
 LONG_LABS = r"test_(03|05|06|07|09|11)_"
 THOROUGH = re.compile("|".join([*TWINS, LONG_LABS]))
 

@@ -14,11 +14,11 @@ from hypothesis import given, settings
 
 import hpcdl as api
 from hpcdl.base.errors import InputError
-from hpcdl.launch.network import free_port
 from hpcdl.queueing import stage
 from tests.jobs.helpers import COUNTER, ECHO, echoed, ends, tiny_solver, wait_for_log
 from tests.jobs.test_script import SHELL_TEXT
 from tests.support import hpcdl, hpcdl_json, require
+from tests.train.harness import free_port
 
 SUBMIT = ["submit", "--run-dir", "run"]
 
@@ -187,7 +187,7 @@ def test_an_attempt_without_progress_ends_it_and_resume_keeps_the_global_batch()
 
 def test_train_keeps_a_run_under_torchrun_and_as_a_job_s_command():
     train = ["-m", "hpcdl", "train", "--solver", tiny_solver(5)]
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port("127.0.0.1"))]
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
     subprocess.run([*torchrun, *train, "--run-dir", "foreign"], check=True)
     assert hpcdl_json("status", "foreign")["state"] == "completed"

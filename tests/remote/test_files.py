@@ -92,13 +92,13 @@ def test_fetch_goes_on_after_a_cut_and_brings_only_what_is_new(laptop):
     (run / "model").write_bytes(content := random.Random(0).randbytes(6 << 20))
     (run / "last").symlink_to(run / "model")
     (run / "data").symlink_to("/etc")
-    laptop.cut_after(4 << 20)
+    laptop.cut_after(5 << 20)  # what ssh then has in flight is lost too
     assert "it goes on from there" in laptop.hpcdl("fetch", "one", status=255).stderr
     copy = laptop.project / "runs/one"
     assert not (copy / "model").exists()
-    kept = (copy / ".model.fetching").stat().st_size / 2**20  # less what ssh had in flight
+    kept = (copy / ".model.fetching").stat().st_size / 2**20
     rest = float(re.search(r"([\d.]+) MiB, from", laptop.hpcdl("fetch", "one").stderr)[1])
-    assert kept > 1 and kept + rest == pytest.approx(6, abs=0.1)
+    assert rest < 3 and kept + rest == pytest.approx(6, abs=0.1)
     assert (copy / "last").read_bytes() == content and not os.path.lexists(copy / "data")
     assert files_in(copy) == sorted(["fetched.json", *files_in(run)])
     assert (copy / "run.json").stat().st_mode & 0o077 == 0
